@@ -1,0 +1,72 @@
+# The only description of the build. It makes three files:
+#   libsamebits.so        the ops and kernels, free of torch
+#   libsamebits_torch.so  torch.ops.samebits, through torch's stable ABI   (needs -DSAMEBITS_TORCH_DIR)
+#   _host.*.so            plans and build information, through pybind11    (needs -Dpybind11_DIR)
+cmake_minimum_required(VERSION 3.25)
+project(samebits LANGUAGES CXX)
+
+set(SAMEBITS_TORCH_DIR "" CACHE PATH "The installed torch package, 2.10 or later")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN")
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+
+include(cmake/cuda.cmake)
+
+# A compiler that fuses a * b + c in one instantiation and not in another changes bits, so every fusion is written out.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wextra>"
+                    "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;-Xptxas=-warn-spills>")
+include_directories(csrc csrc/include)
+
+file(GLOB op_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/kernels/*.cpp)
+add_library(samebits SHARED ${op_sources} ${cpu_sources})
+target_link_options(samebits PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+
+set(with_avx2 0)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(with_avx2 1)
+  add_library(cpu_avx2 OBJECT ${cpu_sources})
+  target_compile_definitions(cpu_avx2 PRIVATE SAMEBITS_ISA_AVX2)
+  target_compile_options(cpu_avx2 PRIVATE -mavx2 -mfma -mf16c)
+  # Linked after the portable objects, so that theirs is the copy kept of any inline function that both emit.
+  target_link_libraries(samebits PRIVATE $<TARGET_OBJECTS:cpu_avx2>)
+  add_dependencies(samebits cpu_avx2)
+endif()
+
+if(with_cuda)
+  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
+  samebits_add_cuda_sources(samebits ${cuda_sources})
+endif()
+
+target_compile_definitions(samebits PRIVATE SAMEBITS_WITH_CUDA=${with_cuda} SAMEBITS_WITH_AVX2=${with_avx2})
+set_source_files_properties(csrc/ops/device.cpp PROPERTIES
+                            COMPILE_DEFINITIONS "SAMEBITS_CUDA_ARCHITECTURES=\"${cuda_architectures}\"")
+install(TARGETS samebits LIBRARY DESTINATION .)
+
+if(SAMEBITS_TORCH_DIR)
+  # Not find_package(Torch), which would replace the CUDA architectures and flags.
+  file(GLOB torch_sources CONFIGURE_DEPENDS csrc/binding/torch_*.cpp)
+  add_library(samebits_torch MODULE ${torch_sources})
+  target_include_directories(samebits_torch SYSTEM PRIVATE ${SAMEBITS_TORCH_DIR}/include)
+  target_compile_definitions(samebits_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
+  target_link_libraries(samebits_torch PRIVATE samebits ${SAMEBITS_TORCH_DIR}/lib/libtorch_cpu.so ${CMAKE_DL_LIBS})
+  install(TARGETS samebits_torch LIBRARY DESTINATION .)
+endif()
+
+if(pybind11_DIR)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  file(GLOB python_sources CONFIGURE_DEPENDS csrc/binding/python_*.cpp)
+  pybind11_add_module(_host NO_EXTRAS ${python_sources})
+  target_link_libraries(_host PRIVATE samebits)
+  install(TARGETS _host LIBRARY DESTINATION .)
+endif()

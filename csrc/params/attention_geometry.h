@@ -1,0 +1,121 @@
+// Which rows a unit of work holds and which keys they see, for both backends. Every value read from an index tensor is
+// bounded here. Keys are named by position: the distance from the sequence's start.
+#pragma once
+
+#include "params/attention.h"
+
+namespace samebits {
+
+struct KeyRange {
+  int begin, end;
+
+  SAMEBITS_INLINE bool holds(int position) const { return position >= begin && position < end; }
+  SAMEBITS_INLINE bool holds_tile(int tile) const { return tile * kKeyTile >= begin && (tile + 1) * kKeyTile <= end; }
+  SAMEBITS_INLINE int first_tile() const { return begin / kKeyTile; }
+  SAMEBITS_INLINE int end_tile() const { return end > begin ? ceil_div(end, kKeyTile) : 0; }
+  SAMEBITS_INLINE int tiles() const { return greater(end_tile() - first_tile(), 0); }
+  // The first tile of `lane` that is not before the range. It may lie past the end.
+  SAMEBITS_INLINE int first_tile_of(int lane, int lanes) const {
+    const int ahead = lane - first_tile() % lanes;
+    return first_tile() + (ahead < 0 ? ahead + lanes : ahead);
+  }
+};
+
+struct Sequence {
+  int index;
+  int batch, first_row;  // where its rows are in q
+  int rows;
+  int start;   // the slot of position 0
+  int length;  // the position after its last key
+  bool tree;
+
+  // Keys before the new rows. A row's position is this plus its depth; outside trees, depth is the row's number.
+  SAMEBITS_INLINE int prefix() const { return length - rows; }
+};
+
+SAMEBITS_INLINE int row_offset(const AttentionParams& p, int sequence) {
+  return clamp_to_int(p.row_offsets.at(sequence), 0, p.rows);
+}
+
+SAMEBITS_INLINE Sequence read_sequence(const AttentionParams& p, int index) {
+  Sequence s{index, index, 0, p.rows, 0, p.cache.capacity, false};
+  if (p.seq_lens) s.length = clamp_to_int(p.seq_lens.at(index), 0, p.cache.capacity);
+  if (p.key_starts) s.start = clamp_to_int(p.key_starts.at(index), -kMaxPositions, p.cache.capacity);
+  if (p.row_offsets) {
+    s.batch = 0;
+    s.first_row = row_offset(p, index);
+    s.rows = greater(row_offset(p, index + 1) - s.first_row, 0);
+  }
+  s.length -= s.start;
+  s.tree = p.parents && s.rows <= kMaxTreeNodes;
+  return s;
+}
+
+// The keys seen by any row whose depth is from `shallowest` to `deepest`. With the two swapped: by all of them.
+SAMEBITS_INLINE KeyRange visible_keys(const AttentionParams& p, const Sequence& s, int shallowest, int deepest) {
+  return {greater(greater(-s.start, 0), s.prefix() + shallowest - p.keys_before),
+          lesser(s.length, s.prefix() + deepest + p.keys_after + 1)};
+}
+
+// Query rows are folded with the heads of a group: folded row f is row f / group of the group's head f % group.
+struct Unit {
+  Sequence sequence;
+  int first, count;  // folded rows; a ragged batch leaves some units empty
+
+  SAMEBITS_INLINE int first_query(int group) const { return first / group; }
+  SAMEBITS_INLINE int last_query(int group) const { return (first + count - 1) / group; }
+};
+
+// The first unit of a ragged sequence. Leaves room for every earlier sequence's last, partly filled tile.
+SAMEBITS_INLINE int64_t first_ragged_unit(int64_t rows_before, int64_t sequence, int64_t group, int64_t row_tile) {
+  return (rows_before * group + sequence * (row_tile - 1)) / row_tile;
+}
+
+SAMEBITS_INLINE Unit read_unit(const AttentionParams& p, int unit, int row_tile) {
+  int index, tile;
+  if (p.row_offsets) {
+    const auto start = [&](int i) { return first_ragged_unit(row_offset(p, i), i, p.group, row_tile); };
+    index = last_start_at_or_before(p.sequences, unit, start);
+    tile = static_cast<int>(unit - start(index));
+  } else {
+    const int tiles = ceil_div(p.rows * p.group, row_tile);
+    index = unit / tiles;
+    tile = unit % tiles;
+  }
+  const Sequence sequence = read_sequence(p, index);
+  const int folded = sequence.rows * p.group;
+  const int first = clamp_to_int(int64_t{tile} * row_tile, 0, folded);
+  return {sequence, first, tile < 0 ? 0 : lesser(folded - first, row_tile)};
+}
+
+// The keys that a unit's rows see, taking a tree for a chain.
+SAMEBITS_INLINE KeyRange unit_keys(const AttentionParams& p, const Unit& unit) {
+  if (unit.count == 0) return {0, 0};
+  return visible_keys(p, unit.sequence, unit.first_query(p.group), unit.last_query(p.group));
+}
+
+// A tree node's path, as a mask with a bit for the node and for each ancestor. A parent is always an earlier row, so
+// the d-th set bit is the ancestor at depth d. Any other value of `parent_of` makes a root.
+template <class ParentOf>
+SAMEBITS_INLINE uint64_t path_mask(int node, ParentOf parent_of) {
+  uint64_t mask = 0;
+  while (node >= 0) {
+    mask |= uint64_t{1} << node;
+    const int64_t parent = parent_of(node);
+    node = parent >= 0 && parent < node ? static_cast<int>(parent) : -1;
+  }
+  return mask;
+}
+
+// The rows of a ragged call that lie before the first sequence or after the last. They give zeros.
+struct UnownedRows {
+  int before, after_from, count;
+
+  SAMEBITS_INLINE explicit UnownedRows(const AttentionParams& p)
+      : before(row_offset(p, 0)),
+        after_from(greater(before, row_offset(p, p.sequences))),
+        count(before + p.rows - after_from) {}
+  SAMEBITS_INLINE int row(int i) const { return i < before ? i : after_from + i - before; }
+};
+
+}  // namespace samebits

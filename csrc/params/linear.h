@@ -1,0 +1,26 @@
+#pragma once
+
+#include "params/backends.h"
+#include "params/views.h"
+
+namespace samebits {
+
+struct LinearParams {
+  DType dtype;
+  Rows out, x;
+  const void* weight;
+  const void* bias;  // may be null
+  int64_t weight_stride;
+  int rows, outputs, inputs;
+  bool aligned;  // every row of x and of weight starts on a multiple of 16 bytes
+  bool constant_weight;
+
+  template <class T>
+  SAMEBITS_INLINE const T* weight_row(int output) const {
+    return static_cast<const T*>(weight) + output * weight_stride;
+  }
+};
+
+SAMEBITS_DECLARE_LAUNCHERS(LinearParams)
+
+}  // namespace samebits

@@ -1,0 +1,117 @@
+// The plain views that launch structs are made of, shared by host and device code.
+#pragma once
+
+#include <cstdint>
+
+#include "samebits/tensor.h"
+
+#if defined(__CUDACC__)
+#define SAMEBITS_INLINE __host__ __device__ __forceinline__
+#else
+#define SAMEBITS_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace samebits {
+
+template <class T>
+SAMEBITS_INLINE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+SAMEBITS_INLINE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+template <class T>
+SAMEBITS_INLINE constexpr T ceil_div(T value, T step) {
+  return (value + step - 1) / step;
+}
+template <class T>
+SAMEBITS_INLINE constexpr T round_up(T value, T step) {
+  return ceil_div(value, step) * step;
+}
+SAMEBITS_INLINE constexpr int clamp_to_int(int64_t value, int low, int high) {
+  return static_cast<int>(lesser<int64_t>(greater<int64_t>(value, low), high));
+}
+
+// Volatile, so that a kernel which peeks at an index before the kernel in front has finished reads it afresh later.
+SAMEBITS_INLINE int64_t read_index(const void* data, int64_t offset, bool wide) {
+  if (wide) return static_cast<const volatile int64_t*>(data)[offset];
+  return static_cast<const volatile int32_t*>(data)[offset];
+}
+
+// An index as it was loaded. An int32 is not sign-extended, because even that would wait for the load.
+struct IndexWords {
+  uint32_t low, high;
+};
+
+// An optional int32 or int64 tensor of one or two dimensions. Its values are unchecked: bound them before use.
+struct Indices {
+  const void* data = nullptr;
+  int64_t strides[2] = {};
+  bool wide = false;
+
+  SAMEBITS_INLINE explicit operator bool() const { return data != nullptr; }
+  SAMEBITS_INLINE int64_t at(int64_t i, int64_t j = 0) const {
+    return read_index(data, i * strides[0] + j * strides[1], wide);
+  }
+  SAMEBITS_INLINE IndexWords words_at(int64_t i, int64_t j) const {
+    const int64_t offset = i * strides[0] + j * strides[1];
+    const volatile uint32_t* words = static_cast<const volatile uint32_t*>(data) + (wide ? 2 * offset : offset);
+    return {words[0], wide ? words[1] : 0};
+  }
+};
+
+// A tensor whose leading dimensions are numbered as one list of rows.
+struct Rows {
+  void* data = nullptr;
+  int dims = 1;  // after merging neighbours; innermost first
+  int64_t sizes[kMaxRank] = {};
+  int64_t strides[kMaxRank] = {};
+
+  SAMEBITS_INLINE int64_t offset(int64_t row) const {
+    int64_t offset = 0;
+    int dim = 0;
+#if defined(__CUDA_ARCH__)
+#pragma unroll 1
+#endif
+    for (; dim + 1 < dims; ++dim) {
+      offset += row % sizes[dim] * strides[dim];
+      row /= sizes[dim];
+    }
+    return offset + row * strides[dim];
+  }
+  template <class T>
+  SAMEBITS_INLINE T* row(int64_t index) const {
+    return static_cast<T*>(data) + offset(index);
+  }
+};
+
+// A tensor indexed as [batch or page, head, row], with or without a last axis of stride 1.
+struct HeadRows {
+  void* data = nullptr;
+  int64_t batch_stride = 0, head_stride = 0, row_stride = 0;
+
+  SAMEBITS_INLINE explicit operator bool() const { return data != nullptr; }
+  SAMEBITS_INLINE int64_t offset(int64_t batch, int64_t head, int64_t row) const {
+    return batch * batch_stride + head * head_stride + row * row_stride;
+  }
+  template <class T>
+  SAMEBITS_INLINE T* row(int64_t batch, int64_t head, int64_t row) const {
+    return static_cast<T*>(data) + offset(batch, head, row);
+  }
+};
+
+// The position of each row: given row by row, or counted up from each sequence's first.
+struct Positions {
+  Indices values;
+  bool per_row = false;
+
+  // `sequence` and `row_in_sequence` differ from `batch` and `row` only for ragged rows.
+  SAMEBITS_INLINE int64_t at(int64_t batch, int64_t row, int64_t sequence, int64_t row_in_sequence) const {
+    if (per_row) return values.at(batch, row);
+    return static_cast<int64_t>(static_cast<uint64_t>(values.at(sequence)) + row_in_sequence);  // garbage may wrap
+  }
+  SAMEBITS_INLINE int64_t at(int64_t batch, int64_t row) const { return at(batch, row, batch, row); }
+};
+
+}  // namespace samebits

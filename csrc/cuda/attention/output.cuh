@@ -1,0 +1,71 @@
+// Writing a finished row: the one place where attention's results reach the caller.
+#pragma once
+
+#include "cuda/common/element.cuh"
+#include "cuda/common/softmax.cuh"
+#include "params/attention_geometry.h"
+
+namespace samebits::cuda {
+
+// A row of q, out and lse.
+struct RowIndex {
+  int batch, head, row;
+
+  SAMEBITS_DEVICE static RowIndex of_folded(const AttentionParams& p, int batch, int first_row, int kv_head,
+                                            int folded) {
+    const unsigned query = static_cast<unsigned>(folded) / p.group;
+    return {batch, kv_head * p.group + folded - static_cast<int>(query) * p.group, first_row + static_cast<int>(query)};
+  }
+  template <class T>
+  SAMEBITS_DEVICE T* in(const HeadRows& tensor) const {
+    return tensor.row<T>(batch, head, row);
+  }
+};
+
+template <class T>
+class OutputRow {
+ public:
+  SAMEBITS_DEVICE OutputRow(const AttentionParams& p, RowIndex index, int kv_head, float max, float sum)
+      : p_(p),
+        index_(index),
+        out_(index.in<T>(p.out)),
+        scale_(p.cache.v.head_scale(kv_head)),
+        normalize_(max, sum, sink(p, index.head)) {}
+
+  SAMEBITS_DEVICE T* data() const { return out_; }
+  SAMEBITS_DEVICE float finished(float value) const { return normalize_(value, scale_); }
+  SAMEBITS_DEVICE void store(int column, float value) const {
+    if (column < p_.cache.head_dim) out_[column] = narrow<T>(finished(value));
+  }
+  SAMEBITS_DEVICE void store_lse() const {
+    if (p_.lse) *index_.in<float>(p_.lse) = normalize_.lse;
+  }
+
+ private:
+  SAMEBITS_DEVICE static float sink(const AttentionParams& p, int head) {
+    if (!p.sinks) return -INFINITY;
+    return p.float_sinks ? *p.sinks.row<float>(0, head, 0) : widen(*p.sinks.row<T>(0, head, 0));
+  }
+
+  const AttentionParams& p_;
+  const RowIndex index_;
+  T* const out_;
+  const float scale_;
+  const Normalizer normalize_;
+};
+
+// Shared among the grid's last blocks, which have the least other work.
+template <class T>
+SAMEBITS_DEVICE void clear_unowned_rows(const AttentionParams& p) {
+  const int blocks = lesser<int>(gridDim.x, 32), block = gridDim.x - 1 - blockIdx.x;
+  if (!p.row_offsets || block >= blocks) return;
+  const UnownedRows unowned(p);
+  const int warps = blockDim.x / kWarp, heads = p.cache.heads * p.group;
+  for (int i = block * warps + warp_id(); i < unowned.count * heads; i += blocks * warps) {
+    const OutputRow<T> out(p, {0, i % heads, unowned.row(i / heads)}, 0, -INFINITY, 0);
+    for (int column = lane_id(); column < p.cache.head_dim; column += kWarp) out.store(column, 0);
+    if (lane_id() == 0) out.store_lse();
+  }
+}
+
+}  // namespace samebits::cuda

@@ -1,0 +1,153 @@
+// linear for decode and verify passes, where the time is the weights' trip from memory.
+//
+// A block owns 16 outputs (the tensor core's long side) and up to 16 rows. Each of its 8 warps owns one slice of the
+// input axis and streams it through a private ring of stages, so the loop has no block-wide barrier. linear.cuh has
+// the order of sums.
+#include "cuda/common/staging.cuh"
+#include "cuda/linear/linear.cuh"
+
+namespace samebits::cuda {
+namespace {
+
+constexpr int kOutputs = 16;
+constexpr int kThreads = kMaxSlices * kWarp;
+constexpr int kChunkBytes = 2 * kInputChunk;
+
+// With 4 stages and one row, three blocks fit an SM: one streams while another drains. Nothing passes 96 KB.
+constexpr int stages_for(int row_fragments) { return row_fragments == 1 ? 4 : 3; }
+
+// A stage is a chunk of each weight row, then a chunk of each row of x that exists.
+SAMEBITS_INLINE int stage_bytes(int rows) { return (kOutputs + rows) * kChunkBytes; }
+
+// One warp's loads of up to kRows rows: a lane copies the same piece of every fourth row.
+template <int kRows>
+struct RowCopier {
+  const char* sources[kRows / 4];  // null past the last row
+
+  template <class RowAt>
+  SAMEBITS_DEVICE RowCopier(int count, RowAt row_at) {
+#pragma unroll
+    for (int i = 0; i < kRows / 4; ++i) {
+      const int row = 4 * i + lane_id() / 8;
+      sources[i] = row < count ? reinterpret_cast<const char*>(row_at(row)) : nullptr;
+    }
+  }
+
+  SAMEBITS_DEVICE void copy_chunk(const LinearParams& p, uint32_t target, int chunk) const {
+    const int piece = lane_id() % 8, offset = chunk * kChunkBytes + piece * 16,
+              bytes = piece_bytes(2 * p.inputs, offset);
+    with_piece_copier(p.aligned, [&](auto copy) {
+#pragma unroll
+      for (int i = 0; i < kRows / 4; ++i) {
+        if (sources[i]) copy(target + swizzled<kChunkBytes>(4 * i + lane_id() / 8, piece), sources[i] + offset, bytes);
+      }
+    });
+  }
+};
+
+// Rows and outputs past the edge read the last real one; their results are never stored.
+template <class T, int kRowFragments>
+SAMEBITS_DEVICE void multiply_chunk(float (&sums)[kRowFragments][4], uint32_t stage, int outputs, int rows) {
+  const int lane = lane_id();
+#pragma unroll
+  for (int half_chunk = 0; half_chunk < 2; ++half_chunk) {
+    uint32_t weights[2][4], x[4];
+#pragma unroll
+    for (int step = 0; step < 2; ++step) {
+      load_matrices(weights[step], stage + swizzled<kChunkBytes>(lesser(lane % 16, outputs - 1),
+                                                                 4 * half_chunk + 2 * step + lane / 16));
+    }
+#pragma unroll
+    for (int f = 0; f < kRowFragments; ++f) {
+      load_matrices(
+          x, stage + swizzled<kChunkBytes>(kOutputs + lesser(8 * f + lane % 8, rows - 1), 4 * half_chunk + lane / 8));
+      mma<T>(sums[f], weights[0], x[0], x[1]);
+      mma<T>(sums[f], weights[1], x[2], x[3]);
+    }
+  }
+}
+
+template <class T, int kRowFragments, int kStages>
+__global__ void __launch_bounds__(kThreads)
+    few_rows_kernel(const __grid_constant__ LinearParams p, unsigned row_tiles) {
+  constexpr int kRows = 8 * kRowFragments;
+  extern __shared__ __align__(128) char rings[];
+  const int first_row = blockIdx.x % row_tiles * kRows, rows = lesser(p.rows - first_row, kRows);
+  const int first_output = blockIdx.x / row_tiles * kOutputs, outputs = lesser(p.outputs - first_output, kOutputs);
+  const int first_chunk = warp_id() * chunks_per_slice(p.inputs);
+  const int chunks = lesser(ceil_div(p.inputs, kInputChunk) - first_chunk, chunks_per_slice(p.inputs));
+  const int ring_bytes = kStages * stage_bytes(rows);
+  const uint32_t ring = shared_address(rings + warp_id() * ring_bytes);
+
+  const RowCopier<kOutputs> weights(outputs, [&](int i) { return p.weight_row<T>(first_output + i); });
+  const RowCopier<kRows> x(rows, [&](int i) { return p.x.row<T>(first_row + i); });
+  const auto load_weights = [&](int chunk, uint32_t stage) {
+    if (chunk < chunks) weights.copy_chunk(p, stage, first_chunk + chunk);
+  };
+  const auto load_x = [&](int chunk, uint32_t stage) {
+    if (chunk < chunks) x.copy_chunk(p, stage + kOutputs * kChunkBytes, first_chunk + chunk);
+    commit_copies();
+  };
+
+  let_next_kernel_start();
+  if (!p.constant_weight) {
+    const int bytes = lesser(lesser(chunks, kStages) * kChunkBytes, 2 * p.inputs / 16 * 16 - first_chunk * kChunkBytes);
+    if (p.aligned && lane_id() < outputs && bytes > 0) {
+      prefetch_to_l2(p.weight_row<T>(first_output + lane_id()) + first_chunk * kInputChunk, bytes);
+    }
+    wait_for_earlier_kernels();
+  }
+#pragma unroll
+  for (int s = 0; s < kStages; ++s) load_weights(s, ring + s * stage_bytes(rows));
+  wait_for_earlier_kernels();
+#pragma unroll
+  for (int s = 0; s < kStages; ++s) load_x(s, ring + s * stage_bytes(rows));
+
+  float sums[kRowFragments][4] = {};
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    const uint32_t stage = ring + chunk % kStages * stage_bytes(rows);
+    wait_for_copies<kStages - 1>();
+    __syncwarp();
+    multiply_chunk<T>(sums, stage, outputs, rows);
+    __syncwarp();
+    load_weights(chunk + kStages, stage);
+    load_x(chunk + kStages, stage);
+  }
+
+  // Each warp leaves its slice's sums [row][output] at the start of its ring, and a thread adds up one output.
+  const auto slice_sums = [&](int slice) { return reinterpret_cast<float*>(rings + slice * ring_bytes); };
+#pragma unroll
+  for (int i = 0; i < 4 * kRowFragments; ++i) {
+    const int row = i / 4 * 8 + lane_id() % 4 * 2 + i % 2, output = lane_id() / 4 + i / 2 % 2 * 8;
+    slice_sums(warp_id())[row * kOutputs + output] = sums[i / 4][i % 4];
+  }
+  __syncthreads();
+  const int row = threadIdx.x / kOutputs, output = threadIdx.x % kOutputs;
+  if (row >= rows || output >= outputs) return;
+  float total = 0;
+#pragma unroll
+  for (int slice = 0; slice < kMaxSlices; ++slice) total += slice_sums(slice)[threadIdx.x];
+  p.out.row<T>(first_row + row)[first_output + output] = finish_output<T>(p, first_output + output, total);
+}
+
+template <class T, int kRowFragments>
+void launch_instance(const Backend& backend, const LinearParams& p) {
+  constexpr int kRows = 8 * kRowFragments, kStages = stages_for(kRowFragments);
+  const unsigned row_tiles = ceil_div(p.rows, kRows);  // neighbouring blocks share weights through L2
+  const Grid grid{int64_t{row_tiles} * ceil_div(p.outputs, kOutputs), kThreads,
+                  kMaxSlices * kStages * stage_bytes(lesser(p.rows, kRows))};
+  launch_kernel<few_rows_kernel<T, kRowFragments, kStages>>("linear", backend, grid, p, row_tiles);
+}
+
+template <class T>
+void launch_for_rows(const Backend& backend, const LinearParams& p) {
+  p.rows <= 8 ? launch_instance<T, 1>(backend, p) : launch_instance<T, kFewRows / 8>(backend, p);
+}
+
+}  // namespace
+
+void launch_few_rows(const Backend& backend, const LinearParams& p) {
+  p.dtype == DType::kFloat16 ? launch_for_rows<half>(backend, p) : launch_for_rows<bfloat16>(backend, p);
+}
+
+}  // namespace samebits::cuda

@@ -1,0 +1,64 @@
+"""The method behind every GPU figure, and the files that hold the figures."""
+
+import csv
+import statistics
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import torch
+
+Row = Mapping[str, object]
+
+
+def input_sets(nbytes: int) -> int:
+    """How many sets of inputs total 300 MB, so that no call finds its own in L2."""
+    return max(2, min(256, -(-300_000_000 // nbytes)))
+
+
+def graph_us(call: Callable[[int], object], sets: int, replays: int = 9) -> float:
+    """Microseconds a call: the median replay of one CUDA graph that holds 8 or more calls over the input sets."""
+    calls = max(sets, 8)
+    call(0)
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for index in range(calls):
+            call(index % sets)
+    times = []
+    for _ in range(replays + 2):
+        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        graph.replay()
+        stop.record()
+        stop.synchronize()
+        times.append(start.elapsed_time(stop) * 1e3 / calls)
+    return statistics.median(times[2:])
+
+
+def read_floor_us(nbytes: float) -> float:
+    """The time of a kernel that only reads as many bytes on an H100 80GB HBM3: a fit to measurements."""
+    return 1.5 + nbytes / 3.11e6
+
+
+def require_close(name: str, got: torch.Tensor, want: torch.Tensor, tolerance: float = 2e-2) -> None:
+    """A wrong result has no time."""
+    error = float((got.float() - want.float()).norm() / want.float().norm())
+    if not error < tolerance:
+        raise AssertionError(f"{name} is wrong: its relative error is {error:.3g}")
+
+
+def report(rows: Iterable[Row], output: Path | None, versions: str = "") -> None:
+    """Prints rows as they are measured, then writes them as CSV under a line that names the card."""
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    header = f"# {card}; torch {torch.__version__}{versions and '; ' + versions}"
+    print(header, flush=True)
+    table = []
+    for row in rows:
+        table.append({name: round(value, 3) if isinstance(value, float) else value for name, value in row.items()})
+        print("  ".join(f"{name}={value}" for name, value in table[-1].items()), flush=True)
+    if output is not None:
+        with output.open("w", newline="") as file:
+            print(header, file=file)
+            writer = csv.DictWriter(file, list({name: None for row in table for name in row}), lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(table)

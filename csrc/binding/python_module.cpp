@@ -1,0 +1,99 @@
+// samebits._host: plans, device facts and build information. It sees no tensors.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "samebits/attention.h"
+#include "samebits/device.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace samebits::binding {
+namespace {
+
+DType dtype_named(const std::string& name) {
+  int code = 0;
+  while (code < static_cast<int>(DType::kOther) && name != dtype_name(static_cast<DType>(code))) ++code;
+  return static_cast<DType>(code);
+}
+
+// "Name(field=value, ...)", from the class's properties.
+py::str repr_from_properties(const py::object& self) {
+  const py::type type = py::type::of(self);
+  py::list fields;
+  for (const auto& [name, member] : py::dict(type.attr("__dict__"))) {
+    if (PyObject_TypeCheck(member.ptr(), &PyProperty_Type))
+      fields.append(py::str("{}={!r}").format(name, self.attr(name)));
+  }
+  return py::str("{}({})").format(type.attr("__name__"), py::str(", ").attr("join")(fields));
+}
+
+void bind_device(py::module_& module) {
+  py::class_<DeviceFacts>(module, "DeviceFacts", "All that a planner knows about a device. The defaults are an H100's.")
+      .def(py::init([](int sm, int sm_count, int64_t shared_bytes, int64_t l2_bytes, double bytes_per_second,
+                       const std::optional<std::string>& architectures, const std::string& name) {
+             const std::string own = std::to_string(sm / 10) + "." + std::to_string(sm % 10);
+             return DeviceFacts{
+                 name, sm, sm_count, shared_bytes, l2_bytes, bytes_per_second, architectures.value_or(own)};
+           }),
+           py::kw_only(), "sm"_a = 90, "sm_count"_a = 132, "shared_bytes"_a = 227 << 10, "l2_bytes"_a = 50 << 20,
+           "bytes_per_second"_a = 3.35e12, "architectures"_a = py::none(), "name"_a = "the device")
+      .def_readonly("name", &DeviceFacts::name)
+      .def_readonly("sm", &DeviceFacts::sm)
+      .def_readonly("sm_count", &DeviceFacts::sm_count)
+      .def_readonly("shared_bytes", &DeviceFacts::shared_bytes)
+      .def_readonly("l2_bytes", &DeviceFacts::l2_bytes)
+      .def_readonly("bytes_per_second", &DeviceFacts::bytes_per_second)
+      .def_readonly("architectures", &DeviceFacts::architectures)
+      .def("__repr__", &repr_from_properties);
+  module.def("cpu_facts", [] { return device_facts({}); });
+  module.def("cuda_facts", [](int index) { return device_facts({Device::Type::kCuda, index}); });
+  module.def("why_unsupported", &why_unsupported);
+  module.def("built_architectures", &built_architectures);
+  module.def("cpu_isa", &cpu_isa_name);
+}
+
+void bind_attention(py::module_& module) {
+  py::class_<AttentionPlan>(module, "AttentionPlan", "How attention would run a call, and what it would cost.")
+      .def_readonly("supported", &AttentionPlan::supported)
+      .def_readonly("reason", &AttentionPlan::reason)
+      .def_readonly("kernel", &AttentionPlan::kernel)
+      .def_readonly("schedule", &AttentionPlan::schedule)
+      .def_readonly("lanes", &AttentionPlan::lanes)
+      .def_readonly("row_tile", &AttentionPlan::row_tile)
+      .def_readonly("blocks", &AttentionPlan::blocks)
+      .def_readonly("workspace_bytes", &AttentionPlan::workspace_bytes)
+      .def_readonly("max_workspace_bytes", &AttentionPlan::max_workspace_bytes)
+      .def_readonly("flops", &AttentionPlan::flops)
+      .def_readonly("bytes_moved", &AttentionPlan::bytes_moved)
+      .def_readonly("estimated_us", &AttentionPlan::estimated_us)
+      .def("__repr__", &repr_from_properties);
+  using MaybeInt = std::optional<int64_t>;
+  module.def("plan_attention",
+             [](const DeviceFacts& facts, int64_t batch, int64_t rows, int64_t q_heads, int64_t kv_heads,
+                int64_t head_dim, int64_t keys, const std::string& dtype, const std::string& cache_dtype, bool ragged,
+                bool tree, bool aligned, bool causal, MaybeInt window, MaybeInt window_right, MaybeInt lanes,
+                const std::optional<std::string>& schedule) {
+               return plan_attention({batch,
+                                      rows,
+                                      q_heads,
+                                      kv_heads,
+                                      head_dim,
+                                      keys,
+                                      dtype_named(dtype),
+                                      dtype_named(cache_dtype),
+                                      ragged,
+                                      tree,
+                                      aligned,
+                                      {causal, window, window_right, lanes, schedule}},
+                                     facts);
+             });
+}
+
+}  // namespace
+}  // namespace samebits::binding
+
+PYBIND11_MODULE(_host, module) {
+  samebits::binding::bind_device(module);
+  samebits::binding::bind_attention(module);
+}

@@ -1,0 +1,87 @@
+#include "binding/torch_bridge.h"
+
+#include <dlfcn.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+#include <string>
+
+#include "samebits/error.h"
+
+namespace samebits::binding {
+namespace {
+
+DType dtype_of(TorchTensor tensor) {
+  static const std::pair<int32_t, DType> kKnown[] = {
+      {aoti_torch_dtype_bfloat16(), DType::kBFloat16}, {aoti_torch_dtype_float16(), DType::kFloat16},
+      {aoti_torch_dtype_float32(), DType::kFloat32},   {aoti_torch_dtype_int32(), DType::kInt32},
+      {aoti_torch_dtype_int64(), DType::kInt64},       {aoti_torch_dtype_uint8(), DType::kUInt8},
+      {aoti_torch_dtype_int8(), DType::kInt8},         {aoti_torch_dtype_bool(), DType::kBool},
+      {aoti_torch_dtype_float64(), DType::kFloat64},   {aoti_torch_dtype_float8_e4m3fn(), DType::kFloat8E4M3}};
+  int32_t code = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  for (const auto& [known, dtype] : kKnown) {
+    if (known == code) return dtype;
+  }
+  return DType::kOther;
+}
+
+// Looked up on first use, so that one build loads under a torch with CUDA and under one without.
+void* current_cuda_stream(int device) {
+  using Getter = AOTITorchError (*)(int32_t, void**);
+  static const Getter get = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    return library ? reinterpret_cast<Getter>(dlsym(library, "aoti_torch_get_current_cuda_stream")) : nullptr;
+  }();
+  void* stream = nullptr;
+  if (!get || get(device, &stream) != AOTI_TORCH_SUCCESS) throw Error("samebits: torch gave no current CUDA stream");
+  return stream;
+}
+
+}  // namespace
+
+Tensor view(TorchTensor tensor) {
+  Tensor result;
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  if (sizes.size() > kMaxRank) {
+    throw Error("samebits: a tensor needs at most " + std::to_string(kMaxRank) + " dimensions, got " +
+                std::to_string(sizes.size()));
+  }
+  if (tensor.is_cuda()) {
+    result.device = {Device::Type::kCuda, tensor.get_device_index()};
+  } else if (!tensor.is_cpu()) {
+    throw Error("samebits: a tensor needs to be on the CPU or on a CUDA device");
+  }
+  result.data = tensor.data_ptr();
+  result.dtype = dtype_of(tensor);
+  result.rank = static_cast<int>(sizes.size());
+  std::copy(sizes.begin(), sizes.end(), result.sizes);
+  std::copy(strides.begin(), strides.end(), result.strides);
+  return result;
+}
+
+OptionalTensor view(MaybeTensor tensor) { return tensor ? OptionalTensor(view(*tensor)) : std::nullopt; }
+
+std::vector<Tensor> view(const std::vector<torch::stable::Tensor>& tensors) {
+  std::vector<Tensor> views;
+  for (TorchTensor tensor : tensors) views.push_back(view(tensor));
+  return views;
+}
+
+TorchContext::TorchContext(TorchTensor lead) {
+  if (lead.is_cuda()) {
+    guard_.emplace(lead.get_device_index());
+    stream = current_cuda_stream(lead.get_device_index());
+  } else {
+    threads = static_cast<int>(torch::stable::get_num_threads());
+    parallel_for = [](int64_t count, Task task, void* state) {
+      TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, 1, task, state));
+    };
+  }
+  allocate = [this, &lead](int64_t bytes) {
+    return scratch_.emplace_back(torch::stable::new_empty(lead, {bytes}, torch::headeronly::ScalarType::Byte))
+        .data_ptr();
+  };
+}
+
+}  // namespace samebits::binding

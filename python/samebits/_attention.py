@@ -1,0 +1,151 @@
+"""Attention over a key and value cache, and its planner."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from samebits import _host
+from samebits._device import DeviceLike, device_facts
+from samebits._host import AttentionPlan, DeviceFacts
+from samebits._library import dtype_name, ops, output_like, refuse_gradients
+
+Schedule = Literal["whole", "split", "balanced", "prefill"]
+
+
+def _lse_like(tensor: Tensor, lse: Tensor | None) -> Tensor:
+    return tensor.new_empty(tensor.shape[:-1], dtype=torch.float32) if lse is None else lse
+
+
+@overload
+def attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor | None = None, *, return_lse: Literal[True], **_: Any
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    seq_lens: Tensor | None = None,
+    *,
+    return_lse: Literal[False] = False,
+    **_: Any,
+) -> Tensor: ...
+def attention(  # type: ignore[misc]  # the overloads only tell the result's type; the options are listed here
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    seq_lens: Tensor | None = None,
+    *,
+    block_table: Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    window_right: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    key_starts: Tensor | None = None,
+    row_offsets: Tensor | None = None,
+    parents: Tensor | None = None,
+    lanes: int | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    workspace: Tensor | None = None,
+    schedule: Schedule | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention of `q [B, Hq, n, D]` over a cache that already holds the `n` new keys. Returns `[B, Hq, n, D]`.
+
+    Args:
+        k_cache, v_cache: `[B, Hkv, capacity, D]`, or `[pages, Hkv, page_size, D]` with `block_table [B, max_pages]`.
+        seq_lens: `[B]`, the live keys. Row `r` sees keys `0 .. seq_lens - n + r`. `None` is the whole capacity.
+        scale: multiplies the dot products; `None` is `1 / sqrt(D)`.
+        causal: if false, a row sees every live key, or up to `window_right` past its own.
+        window: how many keys a row sees up to its own, which counts.
+        softcap: scores become `softcap * tanh(score / softcap)`.
+        sinks: `[Hq]`, one more logit in each head's denominator.
+        alibi_slopes: float32 `[Hq]` or `[B, Hq]`. Adds slope times (key position - query position).
+        k_scale, v_scale: float32, for a `float8_e4m3fn` cache: one element, `[Hkv]`, or one per token and head.
+        key_starts: `[B]`, the slot where each sequence begins.
+        row_offsets: `[B + 1]`, for ragged rows: `q` is then `[1, Hq, total rows, D]`.
+        parents: `[B, n]`, for tree drafts: each row's parent among its sequence's rows, or -1.
+        lanes: softmax chains per row, 16 by default. The one setting that changes bits.
+        return_lse: also return the float32 log of each row's denominator, `[B, Hq, n]`.
+        out, lse: buffers for the results.
+        workspace: uint8, of at least `plan_attention(...).workspace_bytes`.
+        schedule: overrides the planner. Every schedule gives the same bits.
+    """
+    refuse_gradients(
+        "attention", q=q, k_cache=k_cache, v_cache=v_cache, sinks=sinks, alibi_slopes=alibi_slopes,
+        k_scale=k_scale, v_scale=v_scale, out=out, lse=lse,
+    )  # fmt: skip
+    out = output_like(q, out)
+    if return_lse:
+        lse = _lse_like(q, lse)
+    ops.attention.default(
+        out, q, k_cache, v_cache, seq_lens, block_table, scale, causal, window, window_right, softcap, sinks,
+        alibi_slopes, k_scale, v_scale, key_starts, row_offsets, parents, lanes, lse, workspace, schedule,
+    )  # fmt: skip
+    return (out, lse) if return_lse and lse is not None else out
+
+
+def merge_attention(
+    outs: Sequence[Tensor] | Tensor,
+    lses: Sequence[Tensor] | Tensor,
+    *,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Joins up to 32 results of `attention` over disjoint keys, and returns `(out, lse)`.
+
+    Each of `outs` is `[B, H, n, D]` and each of `lses` is float32 `[B, H, n]`; stacked tensors work too. The result
+    equals one call over all the keys within rounding, not in bits. Give a sink to one part only.
+    """
+    outs, lses = list(outs), list(lses)
+    if not outs:
+        raise RuntimeError("merge_attention: outs needs 1 or more parts, got 0")
+    for part, part_lse in zip(outs, lses, strict=False):
+        refuse_gradients("merge_attention", outs=part, lses=part_lse, out=out, lse=lse)
+    out, lse = output_like(outs[0], out), _lse_like(outs[0], lse)
+    ops.merge_attention.default(out, lse, outs, lses)
+    return out, lse
+
+
+def plan_attention(
+    batch: int,
+    rows: int,
+    q_heads: int,
+    kv_heads: int,
+    head_dim: int,
+    keys: int,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    cache_dtype: torch.dtype | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    window_right: int | None = None,
+    ragged: bool = False,
+    tree: bool = False,
+    aligned: bool = True,
+    lanes: int | None = None,
+    schedule: Schedule | None = None,
+    device: DeviceLike | DeviceFacts = None,
+) -> AttentionPlan:
+    """The plan that `attention` follows for these shapes. It launches nothing, and reports an unsupported call.
+
+    Options that are not listed here (pages, softcap, sinks and so on) do not change the plan.
+
+    Args:
+        rows: query rows per sequence; with `ragged`, in all.
+        keys: live keys per sequence. It changes only the cost figures.
+        ragged, tree: whether the call passes `row_offsets`, and `parents`.
+        aligned: whether every row of `q` and of the caches starts on a multiple of 16 bytes.
+    """
+    return _host.plan_attention(
+        device_facts(device), batch, rows, q_heads, kv_heads, head_dim, keys, dtype_name(dtype),
+        dtype_name(cache_dtype or dtype), ragged, tree, aligned, causal, window, window_right, lanes, schedule,
+    )  # fmt: skip

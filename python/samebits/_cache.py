@@ -1,0 +1,56 @@
+"""Ops that write the key and value cache."""
+
+from torch import Tensor
+
+from samebits._library import ops, refuse_gradients
+
+
+def kv_write(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    positions: Tensor | None = None,
+    *,
+    slots: Tensor | None = None,
+    block_table: Tensor | None = None,
+    row_offsets: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+) -> None:
+    """Stores `k` and `v`, both `[B, Hkv, n, D]`. A row whose place is outside the cache is dropped.
+
+    Args:
+        k_cache, v_cache: `[B, Hkv, capacity, D]`, or `[pages, Hkv, page_size, D]`.
+        positions: `[B]`, the position of each sequence's row 0, or `[B, n]`.
+        slots: `[B, n]`, in place of `positions`: `page * page_size + offset`, where a contiguous cache has one page
+            for each sequence. A negative slot is skipped.
+        block_table: `[B, max_pages]`, to find `positions` in a paged cache.
+        row_offsets: `[B + 1]`, for ragged rows: `k` and `v` are then `[1, Hkv, total rows, D]`.
+        k_scale, v_scale: float32, for a `float8_e4m3fn` cache. One element or `[Hkv]` is read; a tensor of the cache's
+            shape less its last axis is worked out for each token and written.
+    """
+    refuse_gradients("kv_write", k_cache=k_cache, v_cache=v_cache, k=k, v=v, k_scale=k_scale, v_scale=v_scale)
+    ops.kv_write.default(k_cache, v_cache, k, v, positions, slots, block_table, row_offsets, k_scale, v_scale)
+
+
+def kv_accept(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    starts: Tensor,
+    path: Tensor,
+    *,
+    block_table: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+) -> None:
+    """After a tree was verified, moves the accepted path to where plain decoding would have put it.
+
+    Args:
+        starts: `[B]`, the position in the cache of each tree's node 0.
+        path: `[B, m]`, the accepted nodes from the root down, ending at the first negative entry. The token at
+            `starts[b] + path[b, i]` moves to `starts[b] + i`.
+        k_scale, v_scale: scales that have one entry per token move with it.
+    """
+    refuse_gradients("kv_accept", k_cache=k_cache, v_cache=v_cache, k_scale=k_scale, v_scale=v_scale)
+    ops.kv_accept.default(k_cache, v_cache, starts, path, block_table, k_scale, v_scale)

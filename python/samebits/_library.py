@@ -1,0 +1,33 @@
+"""Loads the compiled ops, and holds what every wrapper shares."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_PATH = Path(__file__).with_name("libsamebits_torch.so")
+if not _PATH.exists():
+    raise ImportError(f"samebits is not built: {_PATH} is missing. Run `pip install .` or `make build` in its folder.")
+torch.ops.load_library(str(_PATH))
+
+ops: Any = torch.ops.samebits
+
+
+def refuse_gradients(op: str, **tensors: torch.Tensor | None) -> None:
+    """The ops have no backward pass, so a tensor that expects one is an error, not a silently lost gradient."""
+    if torch.is_grad_enabled():
+        for name, tensor in tensors.items():
+            if getattr(tensor, "requires_grad", False):
+                raise RuntimeError(
+                    f"{op}: {name} requires grad, and samebits has no backward pass; "
+                    "call it under torch.no_grad() or torch.inference_mode()"
+                )
+
+
+def output_like(tensor: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+    """The caller's buffer, or a fresh contiguous one."""
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format) if out is None else out
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

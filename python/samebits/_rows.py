@@ -1,0 +1,78 @@
+"""Ops that treat each row on its own."""
+
+from torch import Tensor
+
+from samebits._library import ops, output_like, refuse_gradients
+
+
+def embed(table: Tensor, ids: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Rows of `table [V, H]` at `ids [...]`, as `[..., H]`. An id outside the table gives zeros."""
+    refuse_gradients("embed", table=table, out=out)
+    if out is None:
+        out = table.new_empty((*ids.shape, *table.shape[-1:]))
+    ops.embed.default(out, table, ids)
+    return out
+
+
+def rmsnorm(
+    x: Tensor, weight: Tensor, eps: float = 1e-6, *, weight_offset: float = 0.0, out: Tensor | None = None
+) -> Tensor:
+    """`x / sqrt(mean(x^2) + eps) * (weight + weight_offset)` for `x [..., H]` and `weight [H]`.
+
+    It is float32 throughout and rounded once. `out` may be `x`.
+    """
+    refuse_gradients("rmsnorm", x=x, weight=weight, out=out)
+    out = output_like(x, out)
+    ops.rmsnorm.default(out, x, weight, eps, weight_offset)
+    return out
+
+
+def add_rmsnorm(
+    residual: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Adds `x [..., H]` to `residual [..., H]` in place, and returns the `rmsnorm` of the new residual.
+
+    It has the bits of the two steps done apart. `out` may be `x`.
+    """
+    refuse_gradients("add_rmsnorm", residual=residual, x=x, weight=weight, out=out)
+    out = output_like(x, out)
+    ops.add_rmsnorm.default(out, residual, x, weight, eps, weight_offset)
+    return out
+
+
+def gated_silu(gate: Tensor, up: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`silu(gate) * up` for two tensors `[..., F]`, in float32 and rounded once. `out` may be either input."""
+    refuse_gradients("gated_silu", gate=gate, up=up, out=out)
+    out = output_like(gate, out)
+    ops.gated_silu.default(out, gate, up)
+    return out
+
+
+def rope(
+    x: Tensor,
+    positions: Tensor,
+    inv_freq: Tensor,
+    *,
+    interleaved: bool = False,
+    attention_factor: float = 1.0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Rotary embedding of `x [B, heads, n, D]`.
+
+    Args:
+        positions: `[B]`, the position of each sequence's row 0, or `[B, n]`.
+        inv_freq: float32 `[rotary_dim / 2]`. Columns past `rotary_dim` pass through.
+        interleaved: pair adjacent columns, instead of column `i` with `i + rotary_dim / 2`.
+        attention_factor: multiplies the rotated columns, as YaRN does.
+        out: may be `x`.
+    """
+    refuse_gradients("rope", x=x, inv_freq=inv_freq, out=out)
+    out = output_like(x, out)
+    ops.rope.default(out, x, positions, inv_freq, interleaved, attention_factor)
+    return out

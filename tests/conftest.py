@@ -1,0 +1,36 @@
+import pytest
+import torch
+
+import samebits
+from support import NO_GPU
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU))])
+def device(request):
+    """Runs the test on each backend. Tensors made without a device land on it."""
+    with torch.device(request.param):
+        yield torch.device(request.param)
+
+
+@pytest.fixture
+def cuda():
+    """For a test that only makes sense on a GPU."""
+    if NO_GPU:
+        pytest.skip(NO_GPU)
+    with torch.device("cuda"):
+        yield torch.device("cuda")
+
+
+@pytest.fixture(params=[torch.float16, torch.bfloat16, torch.float32], ids=["float16", "bfloat16", "float32"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def pytest_report_header():
+    gpu = NO_GPU or torch.cuda.get_device_name()
+    return f"samebits: CPU {samebits.cpu_isa()}; CUDA build {samebits.built_architectures()}; GPU: {gpu}"

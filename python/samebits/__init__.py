@@ -10,6 +10,7 @@ from samebits._host import AttentionPlan, DeviceFacts
 from samebits._linear import linear
 from samebits._rows import add_rmsnorm, embed, gated_silu, rmsnorm, rope
 from samebits._sampling import RowPick, select
+from samebits.decoder import Decoder, Generation
 
 try:
     __version__ = version("samebits")
@@ -18,7 +19,9 @@ except PackageNotFoundError:  # imported from a source tree
 
 __all__ = [
     "AttentionPlan",
+    "Decoder",
     "DeviceFacts",
+    "Generation",
     "RowPick",
     "add_rmsnorm",
     "attention",

@@ -143,7 +143,7 @@ def plan_attention(
         rows: query rows per sequence; with `ragged`, in all.
         keys: live keys per sequence. It changes only the cost figures.
         ragged, tree: whether the call passes `row_offsets`, and `parents`.
-        aligned: whether every row of `q` and of the caches starts on a multiple of 16 bytes.
+        aligned: whether every row of `q` and of the caches starts and ends on a multiple of 16 bytes.
     """
     return _host.plan_attention(
         device_facts(device), batch, rows, q_heads, kv_heads, head_dim, keys, dtype_name(dtype),

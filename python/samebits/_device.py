@@ -19,9 +19,9 @@ def cpu_isa() -> str:
 
 
 def resolve_device(device: DeviceLike) -> torch.device:
-    """The CPU or one numbered GPU. `None` is the current GPU if torch sees one, and otherwise the CPU."""
+    """The CPU or one numbered GPU. `None` is the current GPU if torch sees one and this build has CUDA."""
     if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+        device = "cuda" if torch.cuda.is_available() and built_architectures() else "cpu"
     try:
         resolved = torch.device(device)
     except RuntimeError:

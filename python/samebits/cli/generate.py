@@ -1,0 +1,99 @@
+"""Continue a prompt greedily, with or without drafts."""
+
+import argparse
+import hashlib
+import time
+import warnings
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits._library import dtype_name
+from samebits.cli.streaming import TextStream
+from samebits.decoder import Decoder
+from samebits.decoder.decoder import DTYPES
+
+Trace = list[tuple[int, bytes]]
+"""Each token, and a digest of the logits that chose it."""
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"needs an integer of 1 or more, got {text}")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a hub name or a folder")
+    parser.add_argument("prompt", help="put into the model's chat template, if it has one")
+    parser.add_argument("--max-new-tokens", type=_positive, default=128, metavar="N", help="default: %(default)s")
+    parser.add_argument("--draft", choices=["ngram"], help="guess tokens from the text so far, and verify them")
+    parser.add_argument("--draft-tokens", type=_positive, default=4, metavar="N", help="default: %(default)s")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N; default: the GPU, if there is one")
+    parser.add_argument("--dtype", choices=DTYPES, help="default: the checkpoint's")
+    parser.add_argument(
+        "--check", action="store_true", help="decode again without drafts, and exit with 1 if any bit differs"
+    )
+
+
+def _prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
+    if not tokenizer.chat_template:
+        return list(tokenizer.encode(prompt, verbose=False))
+    messages = [{"role": "user", "content": prompt}]
+    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+def _digest(logits: Tensor) -> bytes:
+    return hashlib.sha256(logits.view(torch.uint8).cpu().numpy().data).digest()
+
+
+def _check(decoder: Decoder, ids: list[int], max_new_tokens: int, trace: Trace) -> bool:
+    plain: Trace = []
+    decoder.generate([ids], max_new_tokens, on_token=lambda _, token, logits: plain.append((token, _digest(logits))))
+    for index, (ours, theirs) in enumerate(zip_longest(trace, plain, fillvalue=(None, None))):
+        if ours != theirs:
+            what = "logit bits" if ours[0] == theirs[0] else "tokens"
+            print(f"check FAILED: the {what} differ from decoding without drafts, first at new token {index}")
+            return False
+    print(f"check passed: {len(trace)} tokens and all their logit bits equal decoding without drafts")
+    return True
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not arguments.prompt:
+        raise ValueError("the prompt is empty")
+    if any("\ud800" <= character <= "\udfff" for character in arguments.prompt):
+        raise ValueError("the prompt holds bytes that are not valid text in this locale")
+    decoder = Decoder.from_pretrained(arguments.model, arguments.device, arguments.dtype)
+    if decoder.tokenizer is None:
+        raise ValueError(f"the folder {arguments.model} has no tokenizer")
+    ids = _prompt_ids(decoder.tokenizer, arguments.prompt)
+
+    stream = TextStream(decoder.tokenizer)
+    trace: Trace = []
+
+    def on_token(_: int, token: int, logits: Tensor) -> None:
+        stream.add(token)
+        if arguments.check:
+            trace.append((token, _digest(logits)))
+
+    start = time.perf_counter()
+    [result] = decoder.generate(
+        [ids], arguments.max_new_tokens, arguments.draft, arguments.draft_tokens, on_token=on_token
+    )
+    seconds = time.perf_counter() - start
+    stream.finish()
+    if result.stop_reason == "context":
+        warnings.warn(f"stopped at the end of the model's context of {decoder.config.context}", stacklevel=1)
+
+    print()
+    passed = not arguments.check or _check(decoder, ids, arguments.max_new_tokens, trace)
+    count = len(result.tokens)
+    print(
+        f"{count} tokens, {count / seconds:.1f} tokens/s, {count / result.passes:.2f} tokens per pass "
+        f"({decoder.device}, {dtype_name(decoder.dtype)})"
+    )
+    return 0 if passed else 1

@@ -1,0 +1,74 @@
+"""The forward pass. Prefill, decode and verify rows of any sequences go through it together, as one ragged list."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from samebits._attention import attention
+from samebits._cache import kv_write
+from samebits._linear import LinearMode, linear
+from samebits._rows import add_rmsnorm, embed, gated_silu, rmsnorm, rope
+from samebits.decoder.config import ModelConfig
+from samebits.decoder.weights import Layer, Projection, Weights
+
+
+class PassInputs(NamedTuple):
+    """Index tensors on the model's device. A padding row has token and slot -1, and no sequence owns it."""
+
+    tokens: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    slots: Tensor  # [rows]
+    row_offsets: Tensor  # [batch + 1]
+    seq_lens: Tensor  # [batch]
+    logit_rows: Tensor  # the rows whose logits are wanted
+
+
+@dataclass(frozen=True)
+class Transformer:
+    config: ModelConfig
+    weights: Weights
+    linear_mode: LinearMode
+
+    def new_cache(self, batch: int, capacity: int) -> Tensor:
+        """`[layers, keys or values, batch, Hkv, capacity, D]`, uninitialised: dead slots may hold anything."""
+        shape = (len(self.weights.layers), 2, batch, self.config.kv_heads, capacity, self.config.head_dim)
+        return self.weights.embedding.new_empty(shape)
+
+    def forward(self, inputs: PassInputs, cache: Tensor, logits: Tensor) -> None:
+        """Writes the rows' keys and values into `cache`, and the wanted rows' logits into `logits`."""
+        eps = self.config.norm_eps
+        residual = embed(self.weights.embedding, inputs.tokens)
+        update: Tensor | None = None
+
+        def normalized(weight: Tensor) -> Tensor:
+            return rmsnorm(residual, weight, eps) if update is None else add_rmsnorm(residual, update, weight, eps)
+
+        for layer, window, layer_cache in zip(self.weights.layers, self.config.windows, cache, strict=True):
+            update = self._attend(layer, normalized(layer.attention_norm), inputs, layer_cache, window)
+            gate, up = self._project(normalized(layer.mlp_norm), layer.gate_up).chunk(2, -1)
+            update = self._project(gated_silu(gate, up), layer.down)
+        self._project(embed(normalized(self.weights.final_norm), inputs.logit_rows), self.weights.head, logits)
+
+    def _attend(self, layer: Layer, x: Tensor, inputs: PassInputs, cache: Tensor, window: int | None) -> Tensor:
+        config = self.config
+        heads = self._by_head(self._project(x, layer.qkv))
+        q, k, v = heads.split_with_sizes([config.q_heads, config.kv_heads, config.kv_heads], 1)
+        for part, weight in ((q, layer.q_norm), (k, layer.k_norm)):
+            if weight is not None:
+                rmsnorm(part, weight, config.norm_eps, out=part)
+        qk = heads[:, : config.q_heads + config.kv_heads]
+        rope(qk, inputs.positions[None], self.weights.inv_freq, attention_factor=self.weights.attention_factor, out=qk)
+        keys, values = cache.unbind()
+        kv_write(keys, values, k, v, slots=inputs.slots[None])
+        attended = x.new_empty((x.shape[0], config.q_heads * config.head_dim))
+        out = self._by_head(attended)
+        attention(q, keys, values, inputs.seq_lens, window=window, row_offsets=inputs.row_offsets, out=out)
+        return self._project(attended, layer.attention_out)
+
+    def _by_head(self, rows: Tensor) -> Tensor:
+        """`[rows, heads * D]` as a view `[1, heads, rows, D]`."""
+        return rows.view(1, rows.shape[0], -1, self.config.head_dim).transpose(1, 2)
+
+    def _project(self, x: Tensor, projection: Projection, out: Tensor | None = None) -> Tensor:
+        return linear(x, projection.weight, projection.bias, mode=self.linear_mode, constant_weight=True, out=out)

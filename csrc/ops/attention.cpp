@@ -86,7 +86,7 @@ void attention(const Context& context, const AttentionArgs& args) {
   call.input("seq_lens", args.seq_lens).index().shape({p.sequences});
   call.input("key_starts", args.key_starts).index().shape({p.sequences});
   call.input("parents", args.parents).index().shape({q.size(0), q.size(2)});
-  p.aligned = rows_aligned(q) && rows_aligned(args.cache.k) && rows_aligned(args.cache.v);
+  p.aligned = rows_are_whole_pieces(q) && rows_are_whole_pieces(args.cache.k) && rows_are_whole_pieces(args.cache.v);
 
   const AttentionChoice choice = choose_attention_launch(problem_of(args, p), call.facts());
   call.require(choice.problem.empty(), choice.problem);
@@ -101,7 +101,7 @@ void attention(const Context& context, const AttentionArgs& args) {
   p.row_offsets = indices_of(args.row_offsets);
   p.parents = indices_of(args.parents);
   p.rows = static_cast<int>(q.size(2));
-  p.group = static_cast<int>(q.size(1) / p.cache.heads);
+  p.group = Divisor::of(q.size(1) / p.cache.heads.value);
   p.keys_before = keys_before(args.options);
   p.keys_after = keys_after(args.options);
   if (ValueCheck::wanted(call)) check_values(call, args, p);

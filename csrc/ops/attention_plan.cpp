@@ -66,6 +66,8 @@ std::string why_invalid_options(const AttentionProblem& p) {
   return {};
 }
 
+int blocks_per_sm(const DeviceFacts& facts) { return facts.shared_bytes >= 2 * kAttentionSharedBytes + 1024 ? 2 : 1; }
+
 class Planner {
  public:
   Planner(const AttentionProblem& problem, const DeviceFacts& facts)
@@ -73,7 +75,7 @@ class Planner {
         facts_(facts),
         group_(problem.q_heads / problem.kv_heads),
         lanes_(static_cast<int>(problem.options.lanes.value_or(kDefaultLanes))),
-        resident_(facts.sm_count * (facts.shared_bytes >= 2 * kAttentionSharedBytes ? 2 : 1)) {}
+        resident_(facts.sm_count * blocks_per_sm(facts)) {}
 
   Schedule best_schedule() const {
     const int tile = row_tile();
@@ -109,8 +111,19 @@ class Planner {
       // Split units make at most one wave of blocks, and each of them takes the place of a whole one.
       if (slots > 0) blocks += std::min<int64_t>(resident_ / p_.kv_heads - 1, slots * (lanes_ - 1)) * p_.kv_heads;
     }
-    return {schedule,  lanes_,           tile, static_cast<int>(units(tile)), static_cast<int>(blocks),
-            resident_, pool(tile, slots)};
+    AttentionLaunch launch;
+    launch.schedule = schedule;
+    launch.lanes = Divisor::of(lanes_);
+    launch.row_tile = tile;
+    launch.units = static_cast<int>(units(tile));
+    launch.units_per_sequence = Divisor::of(ceil_div<int64_t>(p_.rows * group_, tile));
+    launch.blocks = static_cast<int>(blocks);
+    launch.resident_blocks = resident_;
+    // Each block also takes 1 KB for the system.
+    launch.shared_bytes =
+        static_cast<int>(blocks_per_sm(facts_) == 2 ? (facts_.shared_bytes - 1024) / 2 : facts_.shared_bytes);
+    launch.pool = pool(tile, slots);
+    return launch;
   }
 
   // For a given row tile, the pool only grows with the batch and the row count.
@@ -154,7 +167,7 @@ class Planner {
             static_cast<int>(p_.kv_heads),
             lanes_,
             rows,
-            round_up(static_cast<int>(p_.head_dim), 8)};
+            head_bucket(static_cast<int>(p_.head_dim))};
   }
 
   int64_t slots_that_fit(int tile) const { return kWorkspaceLimit / pool(tile, 1).slot_bytes(); }
@@ -171,7 +184,7 @@ class Planner {
   }
 
   bool can_prefill() const {
-    return false && device_code(facts_).has_wgmma() && p_.dtype != DType::kFloat32 && p_.cache_dtype == p_.dtype &&
+    return device_code(facts_).has_wgmma() && p_.dtype != DType::kFloat32 && p_.cache_dtype == p_.dtype &&
            p_.head_dim <= 128 && p_.aligned && !p_.tree;
   }
 

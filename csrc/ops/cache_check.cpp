@@ -47,8 +47,8 @@ CacheView check_cache(Call& call, const KvCache& cache, CacheUse use, int64_t se
   view.v = check_side(call, "v_scale", cache.v, cache.v_scale, use);
   view.block_table = indices_of(cache.block_table);
   view.pages = call.at_most("k_cache's first size", cache.k.size(0), INT32_MAX);
-  view.heads = call.at_most("k_cache's head count", cache.k.size(1), kMaxPositions);
-  view.page_size = call.at_most("k_cache's capacity", cache.k.size(2), kMaxPositions);
+  view.heads = Divisor::of(call.at_most("k_cache's head count", cache.k.size(1), kMaxPositions));
+  view.page_size = Divisor::of(call.at_most("k_cache's capacity", cache.k.size(2), kMaxPositions));
   view.head_dim = call.at_most("k_cache's head size", cache.k.size(3), kMaxPositions);
   const int64_t pages_each = cache.block_table ? cache.block_table->size(1) : 1;
   view.capacity = call.at_most("the capacity that block_table spans", pages_each * view.page_size, kMaxPositions);
@@ -66,7 +66,7 @@ int check_sequences(Call& call, const char* rows_name, const Tensor& rows, const
 
 void check_pages(const ValueCheck& check, const CacheView& cache, int sequence, int64_t begin, int64_t end) {
   if (!cache.block_table || end <= begin) return;
-  for (int64_t page = begin / cache.page_size; page * cache.page_size < end; ++page) {
+  for (int64_t page = begin / cache.page_size.value; page * cache.page_size < end; ++page) {
     check.in_range("block_table", cache.block_table.at(sequence, page), 0, cache.pages - 1);
   }
 }

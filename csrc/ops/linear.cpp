@@ -25,7 +25,7 @@ void linear(const Context& context, const Tensor& out, const Tensor& x, const Te
   p.rows = call.at_most("x's row count", row_count(x), kMaxExtent);
   p.outputs = call.at_most("weight's row count", weight.size(0), kMaxExtent);
   p.inputs = call.at_most("x's width", x.size(-1), kMaxExtent);
-  p.aligned = rows_aligned(x) && rows_aligned(weight);
+  p.aligned = rows_are_whole_pieces(x) && rows_are_whole_pieces(weight);
   p.constant_weight = constant_weight;
   call.run(p);
 }

@@ -52,4 +52,8 @@ bool rows_aligned(const Tensor& tensor, int bytes) {
   return true;
 }
 
+bool rows_are_whole_pieces(const Tensor& tensor) {
+  return rows_aligned(tensor) && tensor.size(-1) * element_bytes(tensor.dtype) % 16 == 0;
+}
+
 }  // namespace samebits

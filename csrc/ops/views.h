@@ -15,5 +15,7 @@ Positions positions_of(const Tensor& tensor);
 
 // Whether every row starts on a multiple of `bytes`.
 bool rows_aligned(const Tensor& tensor, int bytes = 16);
+// Whether every row starts and ends on a multiple of 16 bytes, as the fast loaders need.
+bool rows_are_whole_pieces(const Tensor& tensor);
 
 }  // namespace samebits

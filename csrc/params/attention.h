@@ -16,7 +16,7 @@ inline constexpr int kUnlimitedKeys = 4 * kMaxPositions;
 inline constexpr int kMaxBalancedUnits = 1024;  // every block reads every unit's length
 inline constexpr int kCpuRowTile = 32;
 inline constexpr int kPrefillRowTile = 128;
-// The decode kernel's shared memory: what SM86, SM89 and SM120 allow, and half an SM on Hopper.
+// The least that the decode kernel runs in: what SM86, SM89 and SM120 allow a block.
 inline constexpr int kAttentionSharedBytes = 99 * 1024;
 inline constexpr float kLog2e = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
 
@@ -25,7 +25,9 @@ SAMEBITS_INLINE constexpr int head_bucket(int head_dim) {
   return head_dim <= 64 ? 64 : head_dim <= 128 ? 128 : head_dim <= 256 ? 256 : 512;
 }
 // The decode kernel's row tiles are 8, 16 and 32, as far as two sets of accumulators fit in registers.
-SAMEBITS_INLINE constexpr int max_row_tile(int bucket, bool float32) { return float32 ? 8 : bucket > 256 ? 16 : 32; }
+SAMEBITS_INLINE constexpr int max_row_tile(int bucket, bool float32) {
+  return float32 || bucket > 256 ? 8 : bucket > 128 ? 16 : 32;
+}
 
 // A unit is one row tile of one sequence; it is run once for each KV head.
 enum class AttentionSchedule {
@@ -36,7 +38,7 @@ enum class AttentionSchedule {
 };
 
 // Tells the fold kernel which rows a slot of the pool holds.
-struct PoolEntry {
+struct alignas(16) PoolEntry {
   int batch, first_row;  // in q
   int first, count;      // folded rows; no rows for an unused slot
   int first_lane;        // its partial includes the lanes before it
@@ -48,9 +50,10 @@ struct PoolEntry {
 struct PartialPool {
   void* data = nullptr;
   int slots = 0, heads = 0, lanes = 0, rows = 0;
-  int columns = 0;  // the head size, rounded up to whole 32-byte sectors
+  int columns = 0;  // head_bucket() of the head size
 
-  SAMEBITS_INLINE int row_floats() const { return columns + 8; }
+  SAMEBITS_INLINE static constexpr int row_floats_for(int columns) { return columns + 8; }  // whole 32-byte sectors
+  SAMEBITS_INLINE int row_floats() const { return row_floats_for(columns); }
   SAMEBITS_INLINE int64_t lane_floats() const { return int64_t{rows} * row_floats(); }
   SAMEBITS_INLINE int64_t slot_bytes() const { return sizeof(PoolEntry) + lane_floats() * heads * lanes * 4; }
   SAMEBITS_INLINE int64_t bytes() const { return slots * slot_bytes(); }
@@ -64,9 +67,12 @@ struct PartialPool {
 // The planner's decisions.
 struct AttentionLaunch {
   AttentionSchedule schedule = AttentionSchedule::kWhole;
-  int lanes = 0, row_tile = 0, units = 0;
+  Divisor lanes{};
+  int row_tile = 0, units = 0;
+  Divisor units_per_sequence{};  // unless ragged
   int blocks = 0;
   int resident_blocks = 0;  // how many the device runs at once
+  int shared_bytes = 0;     // what each of them may use
   PartialPool pool;
 };
 
@@ -80,11 +86,11 @@ struct AttentionParams {
   HeadRows alibi_slopes;  // float, by sequence and head
   int sequences;
   int rows;  // of q
-  int group;
+  Divisor group;
   int keys_before, keys_after;  // how far a row sees from its own position
   // A score is dot * score_scale, or tanh(dot * score_scale) * score_cap if score_cap is not 0.
   float score_scale, score_cap;
-  bool aligned;  // every row of q and of the caches starts on a multiple of 16 bytes
+  bool aligned;  // every row of q and of the caches starts and ends on a multiple of 16 bytes
   AttentionLaunch launch;
 };
 

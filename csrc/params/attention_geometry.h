@@ -9,16 +9,22 @@ namespace samebits {
 struct KeyRange {
   int begin, end;
 
-  SAMEBITS_INLINE bool holds(int position) const { return position >= begin && position < end; }
+  SAMEBITS_INLINE bool holds(int position) const { return (position >= begin) & (position < end); }
   SAMEBITS_INLINE bool holds_tile(int tile) const { return tile * kKeyTile >= begin && (tile + 1) * kKeyTile <= end; }
-  SAMEBITS_INLINE int first_tile() const { return begin / kKeyTile; }
-  SAMEBITS_INLINE int end_tile() const { return end > begin ? ceil_div(end, kKeyTile) : 0; }
+  SAMEBITS_INLINE int first_tile() const { return static_cast<unsigned>(begin) / kKeyTile; }
+  SAMEBITS_INLINE int end_tile() const { return end > begin ? ceil_div<unsigned>(end, kKeyTile) : 0; }
   SAMEBITS_INLINE int tiles() const { return greater(end_tile() - first_tile(), 0); }
-  // The first tile of `lane` that is not before the range. It may lie past the end.
-  SAMEBITS_INLINE int first_tile_of(int lane, int lanes) const {
-    const int ahead = lane - first_tile() % lanes;
-    return first_tile() + (ahead < 0 ? ahead + lanes : ahead);
+};
+
+// A range's tiles, dealt to the lanes: lane l has first_of(l), and every `lanes`-th after it, below `end`.
+struct LaneTiles {
+  int begin, end, lanes;
+  int round;  // the last multiple of `lanes` at or before `begin`
+
+  SAMEBITS_INLINE static LaneTiles of(KeyRange keys, Divisor lanes) {
+    return {keys.first_tile(), keys.end_tile(), lanes, keys.first_tile() / lanes * lanes};
   }
+  SAMEBITS_INLINE int first_of(int lane) const { return round + lane + (round + lane < begin ? lanes : 0); }
 };
 
 struct Sequence {
@@ -57,13 +63,23 @@ SAMEBITS_INLINE KeyRange visible_keys(const AttentionParams& p, const Sequence& 
           lesser(s.length, s.prefix() + deepest + p.keys_after + 1)};
 }
 
+// In base 2; 0 without ALiBi.
+SAMEBITS_INLINE float alibi_slope(const AttentionParams& p, const Sequence& s, int head) {
+  return p.alibi_slopes ? *p.alibi_slopes.row<float>(s.index, head, 0) * kLog2e : 0;
+}
+
 // Query rows are folded with the heads of a group: folded row f is row f / group of the group's head f % group.
 struct Unit {
   Sequence sequence;
   int first, count;  // folded rows; a ragged batch leaves some units empty
 
-  SAMEBITS_INLINE int first_query(int group) const { return first / group; }
-  SAMEBITS_INLINE int last_query(int group) const { return (first + count - 1) / group; }
+  SAMEBITS_INLINE bool operator==(const Unit& other) const {
+    const Sequence &a = sequence, &b = other.sequence;
+    return a.index == b.index && a.first_row == b.first_row && a.rows == b.rows && a.start == b.start &&
+           a.length == b.length && first == other.first && count == other.count;
+  }
+  SAMEBITS_INLINE int first_query(Divisor group) const { return first / group; }
+  SAMEBITS_INLINE int last_query(Divisor group) const { return (first + count - 1) / group; }
 };
 
 // The first unit of a ragged sequence. Leaves room for every earlier sequence's last, partly filled tile.
@@ -78,9 +94,8 @@ SAMEBITS_INLINE Unit read_unit(const AttentionParams& p, int unit, int row_tile)
     index = last_start_at_or_before(p.sequences, unit, start);
     tile = static_cast<int>(unit - start(index));
   } else {
-    const int tiles = ceil_div(p.rows * p.group, row_tile);
-    index = unit / tiles;
-    tile = unit % tiles;
+    index = unit / p.launch.units_per_sequence;
+    tile = unit % p.launch.units_per_sequence;
   }
   const Sequence sequence = read_sequence(p, index);
   const int folded = sequence.rows * p.group;

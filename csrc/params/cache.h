@@ -40,14 +40,17 @@ struct CacheView {
   DType dtype;
   CacheSide k, v;
   Indices block_table;
-  int pages, page_size, heads, head_dim;
+  Divisor page_size, heads;
+  int pages, head_dim;
   int capacity;  // slots per sequence
 
-  // `slot` must be in [0, capacity). Nothing here uses the table's entry, so a kernel can look up now and wait later.
+  // `slot` is below the capacity, or negative for nowhere. Nothing here uses the table's entry, so a kernel can look up
+  // now and wait later.
   SAMEBITS_INLINE PendingPlace look_up(int sequence, int slot) const {
-    if (!block_table) return {{static_cast<uint32_t>(sequence), 0}, slot};
-    const int page = static_cast<unsigned>(slot) / page_size;
-    return {block_table.words_at(sequence, page), slot - page * page_size};
+    if (!block_table) return {{slot < 0 ? ~0u : static_cast<uint32_t>(sequence), 0}, slot};
+    if (slot < 0) return {};
+    return {block_table.words_at(static_cast<unsigned>(sequence), static_cast<unsigned>(slot / page_size)),
+            slot % page_size};
   }
   SAMEBITS_INLINE Place bounded(PendingPlace place) const {
     const bool in_pool = place.page.high == 0 && place.page.low < static_cast<uint32_t>(pages);
@@ -88,7 +91,7 @@ struct KvWriteParams {
     if (!slots) return cache.place_of(sequence, positions.at(b, row, sequence, row - first_row));
     const int64_t slot = slots.at(b, row);
     if (slot < 0 || slot >= int64_t{cache.pages} * cache.page_size) return {};
-    return {static_cast<int>(slot / cache.page_size), static_cast<int>(slot % cache.page_size)};
+    return {static_cast<int>(slot / cache.page_size.value), static_cast<int>(slot % cache.page_size.value)};
   }
 };
 

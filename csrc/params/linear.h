@@ -12,7 +12,7 @@ struct LinearParams {
   const void* bias;  // may be null
   int64_t weight_stride;
   int rows, outputs, inputs;
-  bool aligned;  // every row of x and of weight starts on a multiple of 16 bytes
+  bool aligned;  // every row of x and of weight starts and ends on a multiple of 16 bytes
   bool constant_weight;
 
   template <class T>

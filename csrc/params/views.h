@@ -33,6 +33,27 @@ SAMEBITS_INLINE constexpr int clamp_to_int(int64_t value, int low, int high) {
   return static_cast<int>(lesser<int64_t>(greater<int64_t>(value, low), high));
 }
 
+// A positive int that divides numbers from 0 to 2^31 - 1 in three instructions; a GPU's own division takes about 25.
+struct Divisor {
+  int value;
+  uint32_t multiplier;
+  int shift;
+
+  static Divisor of(int64_t value) {
+    int shift = 0;
+    while (int64_t{1} << shift < value) ++shift;
+    const uint64_t excess = (uint64_t{1} << shift) - value;
+    return {static_cast<int>(value), value > 0 ? static_cast<uint32_t>((excess << 32) / value + 1) : 0, shift};
+  }
+  SAMEBITS_INLINE operator int() const { return value; }
+};
+
+SAMEBITS_INLINE int operator/(int number, Divisor divisor) {
+  const uint32_t n = static_cast<uint32_t>(number);
+  return static_cast<int>((static_cast<uint32_t>(uint64_t{n} * divisor.multiplier >> 32) + n) >> divisor.shift);
+}
+SAMEBITS_INLINE int operator%(int number, Divisor divisor) { return number - number / divisor * divisor.value; }
+
 // Volatile, so that a kernel which peeks at an index before the kernel in front has finished reads it afresh later.
 SAMEBITS_INLINE int64_t read_index(const void* data, int64_t offset, bool wide) {
   if (wide) return static_cast<const volatile int64_t*>(data)[offset];

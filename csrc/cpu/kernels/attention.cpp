@@ -34,16 +34,16 @@ class UnitTask {
       deepest = greater(deepest, depth);
       widen_row(rows_[r].q, p.q.row<T>(s_.batch, head, s_.first_row + query), p.cache.head_dim);
       rows_[r].position = s_.prefix() + depth;
-      rows_[r].slope = p.alibi_slopes ? *p.alibi_slopes.row<float>(s_.index, head, 0) * kLog2e : 0;
+      rows_[r].slope = alibi_slope(p, s_, head);
     }
-    keys_ = visible_keys(p, s_, shallowest, deepest);
+    tiles_ = LaneTiles::of(visible_keys(p, s_, shallowest, deepest), p.launch.lanes);
   }
 
-  bool has_keys(int lane) const { return keys_.first_tile_of(lane, p_.launch.lanes) < keys_.end_tile(); }
+  bool has_keys(int lane) const { return tiles_.first_of(lane) < tiles_.end; }
 
   void run_lane(int lane) {
     for (int r = 0; r < count_; ++r) rows_[r].chain.clear(p_.cache.head_dim);
-    for (int tile = keys_.first_tile_of(lane, p_.launch.lanes); tile < keys_.end_tile(); tile += p_.launch.lanes) {
+    for (int tile = tiles_.first_of(lane); tile < tiles_.end; tile += tiles_.lanes) {
       run_tile(tile * kKeyTile);
     }
   }
@@ -109,7 +109,7 @@ class UnitTask {
   const AttentionParams& p_;
   const Sequence s_;
   const int count_, kv_head_;
-  KeyRange keys_;
+  LaneTiles tiles_;
   QueryRow rows_[kCpuRowTile];
   uint64_t paths_[kCpuRowTile];
   KeyTile<Stored> tile_{};

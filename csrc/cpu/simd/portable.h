@@ -25,13 +25,14 @@ SAMEBITS_INLINE Vec from_lanes(Lane lane) {
 SAMEBITS_INLINE Vec splat(float value) {
   return from_lanes([&](int) { return value; });
 }
+// The conversions and fma() stay out of line: unrolled into every kernel, they would take minutes to compile.
 template <class T>
-inline Vec load(const T* source) {
+__attribute__((noinline)) Vec load(const T* source) {
   return from_lanes([&](int i) { return widen(source[i]); });
 }
 // Rounds like narrow().
 template <class T>
-inline void store(T* target, const Vec& value) {
+__attribute__((noinline)) void store(T* target, const Vec& value) {
   for (int i = 0; i < 16; ++i) target[i] = narrow<T>(value.lane[i]);
 }
 // For scratch memory, where any NaN will do.
@@ -49,7 +50,7 @@ SAMEBITS_INLINE Vec operator*(const Vec& a, const Vec& b) {
 SAMEBITS_INLINE Vec operator/(const Vec& a, const Vec& b) {
   return from_lanes([&](int i) { return a.lane[i] / b.lane[i]; });
 }
-inline Vec fma(const Vec& a, const Vec& b, const Vec& c) {
+__attribute__((noinline)) inline Vec fma(const Vec& a, const Vec& b, const Vec& c) {
   return from_lanes([&](int i) { return std::fma(a.lane[i], b.lane[i], c.lane[i]); });
 }
 // a < b ? yes : no, so a NaN in a or b gives `no`.

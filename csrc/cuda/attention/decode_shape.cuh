@@ -1,60 +1,51 @@
 // The decode kernel's compile-time sizes, and its shared memory.
 #pragma once
 
+#include "cuda/attention/panel.cuh"
+#include "cuda/attention/passes.cuh"
 #include "cuda/common/element.cuh"
-#include "params/attention.h"
 
 namespace samebits::cuda {
 
-template <class T, class StoredType, int kHeadBucket, int kRowTile>
-struct DecodeShape {
-  using Element = T;
-  using Stored = StoredType;
-  static constexpr bool kFloat8 = sizeof(Stored) == 1;
-  static constexpr int kHeadDim = kHeadBucket, kRows = kRowTile;
+template <class T, class Stored, int kHeadBucket, int kRowTile>
+struct DecodeShape : PanelShape<T, Stored, kHeadBucket> {
+  using Panel = PanelShape<T, Stored, kHeadBucket>;
+  static constexpr int kRows = kRowTile;
 
-  // Four warps share a set of rows: by key for the scores, and by column for the values. A fragment is 8 rows.
-  static constexpr int kRowSets = kRows > 16 ? 2 : 1;
-  static constexpr int kWarps = 4 * kRowSets, kThreads = kWarps * kWarp;
-  static constexpr int kRowFragments = kRows / 8 / kRowSets;
+  // Four compute warps share the rows: by key for the scores, and by column for the values.
+  static constexpr int kComputeWarps = 4, kComputeThreads = kComputeWarps * kWarp;
+  static constexpr int kThreads = kComputeThreads + 2 * kWarp;
+  static constexpr int kRowFragments = kRows / 8;
+  static constexpr int kPanelFragments = Panel::kPanelColumns / 4 / 16;  // a warp's 16-column fragments in a panel
 
-  // A panel, the unit of the pipeline, is a tile's keys or values in a run of columns: at most 16 KB at any head size.
-  static constexpr int kPanelColumns = lesser<int>(kHeadDim, 256 / sizeof(T));
-  static constexpr int kPanels = kHeadDim / kPanelColumns;
-  static constexpr int kPanelRowBytes = kPanelColumns * sizeof(Stored), kPanelBytes = kKeyTile * kPanelRowBytes;
-  static constexpr int kPanelFragments = kPanelColumns / 4 / 16;  // a warp's 16-column fragments in each
+  static constexpr int kValueFragments = Panel::kPanels * kPanelFragments;
 
   // Padded so that the rows which one instruction reads start in different banks.
-  static constexpr int kQueryRowBytes = kHeadDim * sizeof(T) + (kFloat8 ? 32 : 16);
-
-  static constexpr int kOtherBytes = kRows * (kQueryRowBytes + kKeyTile * sizeof(T) + 32) + 1024;
-  static constexpr int kStages = lesser<int>((kAttentionSharedBytes - kOtherBytes) / (kPanelBytes + 4 * kKeyTile), 10);
+  static constexpr int kQueryRowBytes = kHeadBucket * sizeof(T) + (Panel::kFloat8 ? 32 : 16);
 
   SAMEBITS_DEVICE static int quarter() { return warp_id() % 4; }
-  SAMEBITS_DEVICE static int first_fragment() { return kRowSets > 1 ? warp_id() / 4 * kRowFragments : 0; }
   // Accumulator e of fragment f is for row row_of(f, e % 2), and for the thread's first or second key or column by e
   // / 2.
-  SAMEBITS_DEVICE static int row_of(int fragment, int odd) {
-    return 8 * (first_fragment() + fragment) + lane_id() % 4 * 2 + odd;
-  }
+  SAMEBITS_DEVICE static int row_of(int fragment, int odd) { return 8 * fragment + lane_id() % 4 * 2 + odd; }
   SAMEBITS_DEVICE static int key_of(int second) { return 16 * quarter() + lane_id() / 4 + 8 * second; }
+
+  SAMEBITS_DEVICE static void sync_compute_warps() { sync_threads<kComputeThreads>(1); }
 };
 
 template <class S>
-struct DecodeShared {
-  union {
-    alignas(128) char panels[S::kStages][S::kPanelBytes];
-    int schedule_scratch[kMaxBalancedUnits];
-  };
+struct alignas(1024) DecodeShared : PanelMemory<S, DecodeShared<S>> {
   alignas(16) char q[S::kRows][S::kQueryRowBytes];
   alignas(16) typename S::Element weights[S::kRows / 8][kKeyTile][8];
-  alignas(16) float tile_max[S::kRows][4];  // by quarter of the keys
-  alignas(16) float token_scales[S::kFloat8 ? S::kStages : 1][kKeyTile];
-  uint64_t paths[kMaxTreeNodes];
-  struct Row {
-    int query, depth;
-    float slope;
+  alignas(16) float tile_max[S::kRows][4];                                  // by quarter of the keys
+  float4 folded[S::kValueFragments][S::kRowFragments][S::kComputeThreads];  // FoldedLanes' values
+  // What only masks and options need. Held in registers, it would crowd out the main loop.
+  struct alignas(16) Row {
+    KeyRange keys;
+    int query, position;
   } rows[S::kRows];
+  float slopes[S::kRows];
+  PassRecord pass;
+  WorkItem guess;
 };
 
 }  // namespace samebits::cuda

@@ -1,6 +1,7 @@
 // Writing a finished row: the one place where attention's results reach the caller.
 #pragma once
 
+#include "cuda/attention/passes.cuh"
 #include "cuda/common/element.cuh"
 #include "cuda/common/softmax.cuh"
 #include "params/attention_geometry.h"
@@ -13,12 +14,11 @@ struct RowIndex {
 
   SAMEBITS_DEVICE static RowIndex of_folded(const AttentionParams& p, int batch, int first_row, int kv_head,
                                             int folded) {
-    const unsigned query = static_cast<unsigned>(folded) / p.group;
-    return {batch, kv_head * p.group + folded - static_cast<int>(query) * p.group, first_row + static_cast<int>(query)};
+    return {batch, kv_head * p.group + folded % p.group, first_row + folded / p.group};
   }
   template <class T>
   SAMEBITS_DEVICE T* in(const HeadRows& tensor) const {
-    return tensor.row<T>(batch, head, row);
+    return tensor.row<T>(static_cast<unsigned>(batch), static_cast<unsigned>(head), static_cast<unsigned>(row));
   }
 };
 
@@ -29,13 +29,16 @@ class OutputRow {
       : p_(p),
         index_(index),
         out_(index.in<T>(p.out)),
-        scale_(p.cache.v.head_scale(kv_head)),
-        normalize_(max, sum, sink(p, index.head)) {}
+        normalize_(max, sum, sink(p, index.head), p.cache.v.head_scale(kv_head)) {}
 
-  SAMEBITS_DEVICE T* data() const { return out_; }
-  SAMEBITS_DEVICE float finished(float value) const { return normalize_(value, scale_); }
   SAMEBITS_DEVICE void store(int column, float value) const {
-    if (column < p_.cache.head_dim) out_[column] = narrow<T>(finished(value));
+    if (column < p_.cache.head_dim) out_[column] = narrow<T>(normalize_(value));
+  }
+  // For 16-bit types, an even `column` and an even head size.
+  SAMEBITS_DEVICE void store_pair(int column, float even, float odd) const {
+    if (reinterpret_cast<uintptr_t>(out_) % 4 != 0) return store(column, even), store(column + 1, odd);
+    if (column < p_.cache.head_dim)
+      *reinterpret_cast<uint32_t*>(out_ + column) = pack_pair<T>(normalize_(even), normalize_(odd));
   }
   SAMEBITS_DEVICE void store_lse() const {
     if (p_.lse) *index_.in<float>(p_.lse) = normalize_.lse;
@@ -50,9 +53,17 @@ class OutputRow {
   const AttentionParams& p_;
   const RowIndex index_;
   T* const out_;
-  const float scale_;
-  const Normalizer normalize_;
+  const Normalizer<T> normalize_;
 };
+
+// The pass's row `row`.
+template <class T>
+SAMEBITS_DEVICE OutputRow<T> output_row(const AttentionParams& p, const PassRecord& pass, int row, float max,
+                                        float sum) {
+  const Sequence& sequence = pass.item.unit.sequence;
+  const int kv_head = pass.item.kv_head;
+  return {p, RowIndex::of_folded(p, sequence.batch, sequence.first_row, kv_head, pass.first + row), kv_head, max, sum};
+}
 
 // Shared among the grid's last blocks, which have the least other work.
 template <class T>

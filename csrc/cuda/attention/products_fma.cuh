@@ -22,7 +22,8 @@ struct FmaProducts {
       for (int e = 0; e < 4; ++e) {
         const Four<float> q = *reinterpret_cast<const Four<float>*>(shared.q[S::row_of(0, e % 2)] +
                                                                     4 * (panel * S::kPanelColumns + column));
-        const Four<Stored> k = *reinterpret_cast<const Four<Stored>*>(at(shared, stage, S::key_of(e / 2), column));
+        const Four<Stored> k =
+            *reinterpret_cast<const Four<Stored>*>(at(shared.panel(kKeys, stage), S::key_of(e / 2), column));
 #pragma unroll
         for (int i = 0; i < 4; ++i) scores[0][e] = fmaf(widen(k.values[i]), q.values[i], scores[0][e]);
       }
@@ -34,16 +35,17 @@ struct FmaProducts {
   }
 
   // A tile's chain starts at zero and is then added to the state, so rounding errors grow with the tiles, not the keys.
+  template <bool kTokenScales>
   SAMEBITS_DEVICE static void accumulate(Fragments* values, Fragments& sums, const DecodeShared<S>& shared, int stage,
-                                         int panel, bool token_scales) {
+                                         int panel) {
     float tile_values[4] = {}, tile_sums[2] = {};
 #pragma unroll 4
     for (int key = 0; key < kKeyTile; ++key) {
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
         const float weight = shared.weights[0][key][S::row_of(0, e % 2)];
-        float value = widen(*at(shared, stage, key, column_of(0, e / 2)));
-        if (S::kFloat8 && token_scales) value *= shared.token_scales[stage][key];
+        float value = widen(*at(shared.panel(kValues, stage), key, column_of(0, e / 2)));
+        if constexpr (kTokenScales) value *= shared.token_scales[kValues][stage][key];
         tile_values[e] = fmaf(value, weight, tile_values[e]);
         if (e < 2) tile_sums[e] += weight;
       }
@@ -51,7 +53,7 @@ struct FmaProducts {
 #pragma unroll
     for (int e = 0; e < 4; ++e) {
       values[0][0][e] += tile_values[e];
-      if (panel == 0) sums[0][e] += tile_sums[e % 2];
+      if (panel == 0 && e < 2) sums[0][e] += tile_sums[e];
     }
   }
 
@@ -61,10 +63,9 @@ struct FmaProducts {
     T values[4];
   };
 
-  SAMEBITS_DEVICE static const Stored* at(const DecodeShared<S>& shared, int stage, int key, int column) {
+  SAMEBITS_DEVICE static const Stored* at(const char* panel, int key, int column) {
     const int byte = column * sizeof(Stored);
-    return reinterpret_cast<const Stored*>(shared.panels[stage] + swizzled<S::kPanelRowBytes>(key, byte / 16) +
-                                           byte % 16);
+    return reinterpret_cast<const Stored*>(panel + S::offset_of(key, byte / 16) + byte % 16);
   }
 };
 

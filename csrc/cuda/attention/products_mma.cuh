@@ -19,17 +19,15 @@ struct MmaProducts {
   }
 
   SAMEBITS_DEVICE static void score(Fragments& scores, const DecodeShared<S>& shared, int stage, int panel) {
-    const uint32_t keys = shared_address(shared.panels[stage]);
+    const uint32_t keys =
+        shared_address(shared.panel(kKeys, stage)) + S::offset_of(16 * S::quarter() + lane_id() % 16, lane_id() / 16);
 #pragma unroll
     for (int column = 0; column < S::kPanelColumns; column += 32) {
-      uint32_t k[2][4], q[4];
+      uint32_t k[2][4], q[S::kRowFragments][4];
       load_keys(k, keys, column);
 #pragma unroll
-      for (int f = 0; f < S::kRowFragments; ++f) {
-        load_queries(q, shared, S::first_fragment() + f, panel * S::kPanelColumns + column);
-        mma<T>(scores[f], k[0], q[0], q[1]);
-        mma<T>(scores[f], k[1], q[2], q[3]);
-      }
+      for (int f = 0; f < S::kRowFragments; ++f) load_queries(q[f], shared, f, panel * S::kPanelColumns + column);
+      multiply(scores, k, q);
     }
   }
 
@@ -39,60 +37,53 @@ struct MmaProducts {
 
   // `values` are the panel's fragments. With the first panel, `sums` gets the rounded weights times a column of ones: a
   // sum in registers would follow the fragment layout, which differs between kernels.
+  template <bool kTokenScales>
   SAMEBITS_DEVICE static void accumulate(Fragments* values, Fragments& sums, const DecodeShared<S>& shared, int stage,
-                                         int panel, bool token_scales) {
+                                         int panel) {
     constexpr uint32_t kOnes = std::is_same_v<T, half> ? 0x3C003C00 : 0x3F803F80;
-    const uint32_t ones[4] = {kOnes, kOnes, kOnes, kOnes};
+    const uint32_t ones[2][4] = {{kOnes, kOnes, kOnes, kOnes}, {kOnes, kOnes, kOnes, kOnes}};
 #pragma unroll
     for (int key = 0; key < kKeyTile; key += 32) {
       uint32_t weights[S::kRowFragments][4];
 #pragma unroll
       for (int f = 0; f < S::kRowFragments; ++f) {
-        load_matrices_transposed(weights[f], shared_address(shared.weights[S::first_fragment() + f][key + lane_id()]));
+        load_matrices_transposed(weights[f], shared_address(shared.weights[f][key + lane_id()]));
       }
-      const auto multiply = [&](Fragments& target, const uint32_t (&first)[4], const uint32_t (&second)[4]) {
-#pragma unroll
-        for (int f = 0; f < S::kRowFragments; ++f) {
-          mma<T>(target[f], first, weights[f][0], weights[f][1]);
-          mma<T>(target[f], second, weights[f][2], weights[f][3]);
-        }
-      };
 #pragma unroll
       for (int c = 0; c < S::kPanelFragments; ++c) {
         uint32_t v[2][4];
-        load_values(v, shared, stage, key, S::quarter() * S::kPanelFragments + c, token_scales);
-        multiply(values[c], v[0], v[1]);
+        load_values<kTokenScales>(v, shared, stage, key, c);
+        multiply(values[c], v, weights);
       }
-      if (panel == 0) multiply(sums, ones, ones);
+      if (panel == 0) multiply(sums, ones, weights);
     }
   }
 
  private:
-  SAMEBITS_DEVICE static uint32_t at(int key, int piece) { return swizzled<S::kPanelRowBytes>(key, piece); }
-
-  SAMEBITS_DEVICE static uint32_t widen_pair(uint32_t low_two_bytes) {
-    const half2 pair = widen_float8_pair(low_two_bytes);
-    if constexpr (std::is_same_v<T, half>) return bit_cast<uint32_t>(pair);
-    const float2 wide = __half22float2(pair);
-    return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y),
-                       0x7632);  // 4 significant bits: nothing to round
+  // Two steps of 16, for every row fragment.
+  SAMEBITS_DEVICE static void multiply(Fragments& sums, const uint32_t (&a)[2][4],
+                                       const uint32_t (&b)[S::kRowFragments][4]) {
+#pragma unroll
+    for (int i = 0; i < 2 * S::kRowFragments; ++i) {
+      const int step = i / S::kRowFragments, f = i % S::kRowFragments;
+      mma<T>(sums[f], a[step], b[f][2 * step], b[f][2 * step + 1]);
+    }
   }
 
   // Two steps of 16 columns of the warp's 16 keys. A thread's four float8 bytes are four neighbouring columns, which
   // permutes the columns within a step; load_queries() does the same.
   SAMEBITS_DEVICE static void load_keys(uint32_t (&k)[2][4], uint32_t keys, int column) {
-    const int key = 16 * S::quarter() + lane_id() % 16;
     if constexpr (S::kFloat8) {
       uint32_t bytes[4];
-      load_matrices(bytes, keys + at(key, column / 16 + lane_id() / 16));
+      load_matrices(bytes, S::moved(keys, 0, column / 16));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        k[i / 2][i % 2] = widen_pair(bytes[i]);
-        k[i / 2][i % 2 + 2] = widen_pair(bytes[i] >> 16);
+        k[i / 2][i % 2] = widen_float8_pair<T, 0, 1>(bytes[i]);
+        k[i / 2][i % 2 + 2] = widen_float8_pair<T, 2, 3>(bytes[i]);
       }
     } else {
-      load_matrices(k[0], keys + at(key, column / 8 + lane_id() / 16));
-      load_matrices(k[1], keys + at(key, column / 8 + 2 + lane_id() / 16));
+      load_matrices(k[0], S::moved(keys, 0, column / 8));
+      load_matrices(k[1], S::moved(keys, 0, column / 8 + 2));
     }
   }
 
@@ -109,37 +100,35 @@ struct MmaProducts {
 
   // Two steps of 16 keys of one 16-column fragment, transposed. A token's scale is applied here, because in float16
   // weights it could underflow.
+  template <bool kTokenScales>
   SAMEBITS_DEVICE static void load_values(uint32_t (&v)[2][4], const DecodeShared<S>& shared, int stage, int key,
-                                          int fragment, bool token_scales) {
-    const uint32_t panel = shared_address(shared.panels[stage]);
-    const int lane = lane_id();
+                                          int fragment) {
+    const uint32_t panel = shared_address(shared.panel(kValues, stage));
+    const int lane = lane_id(), first_fragment = S::quarter() * S::kPanelFragments;
     if constexpr (S::kFloat8) {
       uint32_t bytes[4];  // each is two keys by two columns
-      load_matrices_transposed(bytes, panel + at(key + lane, fragment));
-      const auto widen_all = [&](auto convert) {
+      load_matrices_transposed(bytes, S::moved(panel + S::offset_of(lane, first_fragment), key, fragment));
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const uint32_t by_column = __byte_perm(bytes[i], 0, 0x3120);
-          v[i / 2][i % 2 * 2] = convert(by_column, i);
-          v[i / 2][i % 2 * 2 + 1] = convert(by_column >> 16, i);
-        }
-      };
-      if (token_scales) {
-        widen_all([&](uint32_t pair, int i) {
+      for (int i = 0; i < 4; ++i) {
+        uint32_t* columns = &v[i / 2][i % 2 * 2];
+        if constexpr (kTokenScales) {
           const float2 scales =
-              *reinterpret_cast<const float2*>(&shared.token_scales[stage][key + 8 * i + lane % 4 * 2]);
-          const float2 wide = __half22float2(widen_float8_pair(pair));
-          return pack_pair<T>(wide.x * scales.x, wide.y * scales.y);
-        });
-      } else {
-        widen_all([](uint32_t pair, int) { return widen_pair(pair); });
+              *reinterpret_cast<const float2*>(&shared.token_scales[kValues][stage][key + 8 * i + lane % 4 * 2]);
+          const auto scaled = [&](uint32_t pair) {
+            const float2 wide = __half22float2(bit_cast<half2>(pair));
+            return pack_pair<T>(wide.x * scales.x, wide.y * scales.y);
+          };
+          columns[0] = scaled(widen_float8_pair<half, 0, 2>(bytes[i]));
+          columns[1] = scaled(widen_float8_pair<half, 1, 3>(bytes[i]));
+        } else {
+          columns[0] = widen_float8_pair<T, 0, 2>(bytes[i]);
+          columns[1] = widen_float8_pair<T, 1, 3>(bytes[i]);
+        }
       }
     } else {
-#pragma unroll
-      for (int step = 0; step < 2; ++step) {
-        load_matrices_transposed(v[step],
-                                 panel + at(key + 16 * step + lane / 16 * 8 + lane % 8, 2 * fragment + lane / 8 % 2));
-      }
+      const uint32_t first = panel + S::offset_of(lane / 16 * 8 + lane % 8, 2 * first_fragment + lane / 8 % 2);
+      load_matrices_transposed(v[0], S::moved(first, key, 2 * fragment));
+      load_matrices_transposed(v[1], S::moved(first, key + 16, 2 * fragment));
     }
   }
 };

@@ -3,14 +3,15 @@
 #pragma once
 
 #include "cuda/common/reduce.cuh"
+#include "cuda/common/tensor_copy.cuh"
 #include "params/attention_geometry.h"
 
 namespace samebits::cuda {
 
 struct Share {
-  int unit = -1;  // negative: nothing to do
-  int lane_begin = 0, lane_end = 0;
-  int slot = -1;  // in the pool; negative for a block that runs every lane and writes the output itself
+  int unit;  // negative: nothing to do
+  int lane_begin, lane_end;
+  int slot;  // in the pool; negative for a block that runs every lane and writes the output itself
 };
 
 struct WorkItem {
@@ -39,11 +40,12 @@ SAMEBITS_DEVICE Share balanced_share(const AttentionParams& p, const int* tiles,
   static_assert(kMaxBalancedUnits <= kWarp * kWarp, "lane c keeps the mask of units 32c to 32c + 31");
   const int units = p.launch.units, lanes = p.launch.lanes, lane = lane_id();
   unsigned total = 0;
+#pragma unroll 1
   for (int unit = lane; unit < units; unit += kWarp) total += tiles[unit];
   const Splitter splitter{__reduce_add_sync(kFullMask, total),
                           static_cast<unsigned>(p.launch.resident_blocks / p.cache.heads), lanes};
 
-  Share share;
+  Share share{};
   unsigned whole_mask = 0;
   slots_used = 0;
   for (int first = 0; first < units; first += kWarp) {
@@ -55,7 +57,7 @@ SAMEBITS_DEVICE Share balanced_share(const AttentionParams& p, const int* tiles,
     if (lane == first / kWarp) whole_mask = whole;
     if (split_mask == 0) continue;
 
-    const int parts = split ? ceil_div(lanes, each) : 0, end = warp_running_sum(parts);
+    const int parts = split ? ceil_div<unsigned>(lanes, each) : 0, end = warp_running_sum(parts);
     if (const unsigned found = __ballot_sync(kFullMask, team >= end - parts && team < end)) {
       const auto from_owner = [&](int value) { return __shfl_sync(kFullMask, value, __ffs(found) - 1); };
       const int begin = (team - (end - parts)) * each;
@@ -71,26 +73,53 @@ SAMEBITS_DEVICE Share balanced_share(const AttentionParams& p, const int* tiles,
   return {__reduce_max_sync(kFullMask, unit), 0, lanes, -1};
 }
 
-// `scratch` is shared memory for kMaxBalancedUnits ints. The whole block must call this.
-SAMEBITS_DEVICE WorkItem find_work_item(const AttentionParams& p, int row_tile, int* scratch) {
-  const AttentionLaunch& launch = p.launch;
-  const auto unit_at = [&](int index) { return read_unit(p, launch.units - 1 - index, row_tile); };
-  const int team = blockIdx.x / p.cache.heads;
-  WorkItem item{
-      {}, static_cast<int>(blockIdx.x) - team * p.cache.heads, {team, 0, launch.lanes, -1}, launch.pool.slots};
-  if (launch.schedule == AttentionSchedule::kSplit) {
-    const int unit = static_cast<unsigned>(team) / launch.lanes, lane = team - unit * launch.lanes;
-    item.share = {unit, lane, lane + 1, unit};
-  } else if (launch.schedule == AttentionSchedule::kBalanced) {
-    for (int i = threadIdx.x; i < launch.units; i += blockDim.x) {
-      scratch[i] = lesser(unit_keys(p, unit_at(i)).tiles(), Splitter::kMaxTiles);
-    }
-    __syncthreads();
-    item.share = balanced_share(p, scratch, team, item.slots_used);
-    __syncthreads();
+SAMEBITS_DEVICE int team_of_block(const AttentionParams& p) { return static_cast<int>(blockIdx.x) / p.cache.heads; }
+
+SAMEBITS_DEVICE Unit unit_at(const AttentionParams& p, int index, int row_tile) {
+  return read_unit(p, p.launch.units - 1 - index, row_tile);
+}
+
+SAMEBITS_DEVICE WorkItem work_item_of(const AttentionParams& p, const Share& share, int slots_used, int row_tile) {
+  const int kv_head = static_cast<int>(blockIdx.x) % p.cache.heads;
+  if (share.unit < 0 || share.unit >= p.launch.units) return {{}, kv_head, {-1, 0, 0, -1}, slots_used};
+  return {unit_at(p, share.unit, row_tile), kv_head, share, slots_used};
+}
+
+SAMEBITS_DEVICE WorkItem whole_work_item(const AttentionParams& p, int row_tile) {
+  return work_item_of(p, {team_of_block(p), 0, p.launch.lanes, -1}, 0, row_tile);
+}
+
+// `tiles` is shared memory for kMaxBalancedUnits ints. `earlier` is null, or what an earlier call with the same `tiles`
+// found; if no unit's size has changed since, its share still holds.
+SAMEBITS_DEVICE WorkItem balanced_work_item(const AttentionParams& p, int row_tile, int* tiles,
+                                            const WorkItem* earlier) {
+  bool changed = !earlier;
+  for (int i = threadIdx.x; i < p.launch.units; i += blockDim.x) {
+    const int count = lesser(unit_keys(p, unit_at(p, i, row_tile)).tiles(), Splitter::kMaxTiles);
+    if (earlier && tiles[i] == count) continue;
+    tiles[i] = count;
+    changed = true;
   }
-  if (item.share.unit >= 0 && item.share.unit < launch.units) item.unit = unit_at(item.share.unit);
-  return item;
+  fence_async_proxy();  // a tensor copy will overwrite `tiles`
+  Share share;
+  int slots_used;
+  if (__syncthreads_or(changed)) {
+    share = balanced_share(p, tiles, team_of_block(p), slots_used);
+    __syncthreads();
+  } else {
+    share = earlier->share;
+    slots_used = earlier->slots_used;
+  }
+  return work_item_of(p, share, slots_used, row_tile);
+}
+
+// The whole block must call this. The arguments are balanced_work_item()'s.
+SAMEBITS_DEVICE WorkItem find_work_item(const AttentionParams& p, int row_tile, int* scratch, const WorkItem* earlier) {
+  if (p.launch.schedule == AttentionSchedule::kBalanced) return balanced_work_item(p, row_tile, scratch, earlier);
+  const bool split = p.launch.schedule == AttentionSchedule::kSplit;
+  const int team = team_of_block(p), unit = team / p.launch.lanes, lane = team % p.launch.lanes;
+  return work_item_of(p, split ? Share{unit, lane, lane + 1, unit} : Share{team, 0, p.launch.lanes, -1},
+                      p.launch.pool.slots, row_tile);
 }
 
 // Leaves the fold kernel one entry for every slot.

@@ -36,9 +36,14 @@ SAMEBITS_DEVICE uint32_t pack_pair(float low, float high) {
   return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
 }
 
-// Two float8 values, exactly.
-SAMEBITS_DEVICE half2 widen_float8_pair(uint32_t low_two_bytes) {
-  return __nv_cvt_fp8x2_to_halfraw2(static_cast<__nv_fp8x2_storage_t>(low_two_bytes), __NV_E4M3);
+// Bytes kLow and kHigh of four float8 values as a pair of a 16-bit type, exactly.
+template <class T, int kLow, int kHigh>
+SAMEBITS_DEVICE uint32_t widen_float8_pair(uint32_t bytes) {
+  const uint32_t two_bytes = kHigh == kLow + 1 ? bytes >> 8 * kLow : __byte_perm(bytes, 0, kHigh << 4 | kLow);
+  const half2 pair = __nv_cvt_fp8x2_to_halfraw2(static_cast<__nv_fp8x2_storage_t>(two_bytes), __NV_E4M3);
+  if constexpr (std::is_same_v<T, half>) return bit_cast<uint32_t>(pair);
+  const float2 wide = __half22float2(pair);
+  return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);  // 4 significant bits: nothing to round
 }
 
 // kCount consecutive elements, moved as 16-byte words where the address allows. The values are the same either way.

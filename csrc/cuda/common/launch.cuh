@@ -11,14 +11,19 @@ namespace samebits::cuda {
 // Throws Error, naming the op.
 void check(const char* op, cudaError_t status);
 
+// How much of an SM's L1 becomes shared memory. It cannot change while a block runs there, so a kernel that should
+// share SMs with a dependent one asks for the largest.
+enum class Carveout { kAsNeeded, kLargest };
+
 struct Grid {
   int64_t blocks;
   int threads;
   int shared_bytes = 0;
+  Carveout carveout = Carveout::kAsNeeded;
 };
 
 // Lets `kernel` use all the shared memory that the device allows a block.
-void raise_shared_limit(const char* op, const void* kernel, int device);
+void raise_shared_limit(const char* op, const void* kernel, int device, Carveout carveout);
 
 // Launches as a dependent of the kernel in front, so `kernel` must call wait_for_earlier_kernels().
 template <auto kernel, class... Arguments>
@@ -28,7 +33,7 @@ void launch_kernel(const char* op, const Backend& backend, Grid grid, const Argu
     static std::atomic<uint64_t> prepared_devices{0};
     const uint64_t bit = backend.device < 64 ? uint64_t{1} << backend.device : 0;
     if (!(prepared_devices & bit)) {
-      raise_shared_limit(op, reinterpret_cast<const void*>(kernel), backend.device);
+      raise_shared_limit(op, reinterpret_cast<const void*>(kernel), backend.device, grid.carveout);
       prepared_devices |= bit;
     }
   }

@@ -36,6 +36,16 @@ SAMEBITS_DEVICE void take_turn() {
   let_next_kernel_start();
   wait_for_earlier_kernels();
 }
+// The first read of each line of a kernel's arguments misses the constant cache, for about 0.3 us. This takes those
+// misses at once, before the wait. `sink` is any word of shared memory that holds nothing yet.
+template <class Arguments>
+SAMEBITS_DEVICE void touch_arguments(const Arguments& arguments, uint32_t& sink) {
+  uint32_t mixed = 0;
+#pragma unroll
+  for (int word = 0; word < sizeof arguments / 4; word += 8)
+    mixed ^= reinterpret_cast<const uint32_t*>(&arguments)[word];
+  if (threadIdx.x == 0) *static_cast<volatile uint32_t*>(&sink) = mixed;
+}
 #if __CUDA_ARCH__ >= 900
 inline constexpr bool kStartsEarly = true;
 #else
@@ -49,13 +59,39 @@ SAMEBITS_DEVICE void prefetch_to_l2(const void* source, int bytes) {
 #endif
 }
 
-// Copies `bytes` (0 to 16) and fills the rest of the 16 with zeros. With 0, `source` is not read.
-SAMEBITS_DEVICE void copy_async_16(uint32_t target, const void* source, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
-               : "memory");
+// Copies 4 or 16 bytes; or, with `zeros`, writes zeros and does not read `source`.
+template <int kBytes>
+SAMEBITS_DEVICE void copy_async(uint32_t target, const void* source, bool zeros = false) {
+#define SAMEBITS_COPY(cache)                                                   \
+  asm volatile("{ .reg .pred zeros; setp.ne.b32 zeros, %3, 0; cp.async." cache \
+               " [%0], [%1], %2, zeros; }" ::"r"(target),                      \
+               "l"(source), "n"(kBytes), "r"(static_cast<int>(zeros))          \
+               : "memory")
+  if constexpr (kBytes == 16) {
+    SAMEBITS_COPY("cg.shared.global.L2::256B");
+  } else {
+    SAMEBITS_COPY("ca.shared.global");
+  }
+#undef SAMEBITS_COPY
 }
-SAMEBITS_DEVICE void copy_async_4(uint32_t target, const void* source, int bytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
+// An L2 policy. Data that is read once should not push out data that will be read again.
+SAMEBITS_DEVICE uint64_t read_policy(bool read_once) {
+  uint64_t policy;
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+// copy_async<16>() under a read_policy().
+SAMEBITS_DEVICE void copy_async_under(uint64_t policy, uint32_t target, const void* source, bool zeros) {
+  asm volatile(
+      "{ .reg .pred zeros; setp.ne.b32 zeros, %2, 0; cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, "
+      "zeros, %3; }" ::"r"(target),
+      "l"(source), "r"(static_cast<int>(zeros)), "l"(policy)
+      : "memory");
 }
 SAMEBITS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Waits until at most kPending of this thread's committed groups are unfinished.
@@ -64,8 +100,9 @@ SAMEBITS_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-SAMEBITS_DEVICE void store_shared_byte(uint32_t target, uint32_t value) {
-  asm volatile("st.shared.u8 [%0], %1;" ::"r"(target), "r"(value) : "memory");
+SAMEBITS_DEVICE void store_shared_16(uint32_t target, const uint32_t (&w)[4]) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(target), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+               : "memory");
 }
 
 // Four 8 x 8 matrices of 16-bit elements; lane l gives the address of row l % 8 of matrix l / 8.

@@ -21,12 +21,15 @@ void check(const char* op, cudaError_t status) {
   throw Error(std::string(op) + ": CUDA failed: " + cudaGetErrorString(status));
 }
 
-void raise_shared_limit(const char* op, const void* kernel, int device) {
+void raise_shared_limit(const char* op, const void* kernel, int device, Carveout carveout) {
   cudaFuncAttributes attributes{};
   check(op, cudaFuncGetAttributes(&attributes, kernel));
   const int limit =
       attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) - static_cast<int>(attributes.sharedSizeBytes);
   check(op, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit));
+  if (carveout == Carveout::kLargest)
+    check(op,
+          cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared));
 }
 
 DeviceFacts read_device_facts(int device) {

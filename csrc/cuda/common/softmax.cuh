@@ -11,41 +11,51 @@ namespace samebits::cuda {
 struct Weigher {
   float base;
 
-  SAMEBITS_DEVICE explicit Weigher(float max) : base(max == -INFINITY ? 0.0f : max) {}
+  SAMEBITS_DEVICE static Weigher under(float max) { return {max == -INFINITY ? 0.0f : max}; }
   SAMEBITS_DEVICE float operator()(float score) const { return exp2_approx(score - base); }
 };
 
-// Joins the state of later keys to that of earlier ones. With an empty state on either side, it changes nothing.
-struct Fold {
-  float max, earlier_weight, later_weight;
+struct FoldWeights {
+  float earlier, later;
 
-  SAMEBITS_DEVICE Fold(float earlier_max, float later_max) : max(fmaxf(earlier_max, later_max)) {
-    const Weigher weigh(max);
-    earlier_weight = weigh(earlier_max);
-    later_weight = weigh(later_max);
-  }
   // For the sum of weights and for each value.
-  SAMEBITS_DEVICE float operator()(float earlier, float later) const {
-    return fmaf(earlier, earlier_weight, later * later_weight);
+  SAMEBITS_DEVICE float operator()(float earlier_value, float later_value) const {
+    return fmaf(earlier_value, earlier, later_value * later);
   }
 };
 
-// Joins the sink to a finished state, and normalises.
-struct Normalizer {
-  float rescale, total, lse;
-  bool empty;
+// Joins the state of later keys to that of earlier ones. With an empty state on either side, it changes nothing.
+struct Fold : FoldWeights {
+  float max;
 
-  // `sink` is in natural units, and -inf for none.
-  SAMEBITS_DEVICE Normalizer(float max, float sum, float sink) : empty(sum == 0) {
+  SAMEBITS_DEVICE Fold(float earlier_max, float later_max) : max(fmaxf(earlier_max, later_max)) {
+    const Weigher weigh = Weigher::under(max);
+    earlier = weigh(earlier_max);
+    later = weigh(later_max);
+  }
+};
+
+// Joins the sink to a finished state, and normalises its values for an output of type T.
+template <class T>
+struct Normalizer {
+  float factor, total, lse;
+
+  // `sink` is in natural units, and -inf for none. `scale` multiplies every value.
+  SAMEBITS_DEVICE Normalizer(float max, float sum, float sink, float scale) {
     const Fold fold(max, sink * kLog2e);
-    rescale = fold.earlier_weight;
-    total = fold(sum, 1.0f);
+    const bool empty = sum == 0;
+    total = empty ? 1.0f : fold(sum, 1.0f);
+    factor = empty ? 0.0f : fold.earlier * scale;
     lse = empty ? sink : (fold.max + __log2f(total)) * kLn2;
+    if constexpr (!kDivides) factor *= __fdividef(1.0f, total);
   }
   // Whether a zero is -0 depends on how many empty states were folded in, so adding +0 hides its sign.
-  SAMEBITS_DEVICE float operator()(float value, float scale) const {
-    return empty ? 0.0f : value * rescale / total * scale + 0.0f;
+  SAMEBITS_DEVICE float operator()(float value) const {
+    return (kDivides ? value * factor / total : value * factor) + 0.0f;
   }
+
+ private:
+  static constexpr bool kDivides = sizeof(T) == 4;  // in 16 bits, a reciprocal's extra rounding does not show
 };
 
 SAMEBITS_DEVICE float capped_score(float score, float cap) { return tanhf(score) * cap; }

@@ -13,9 +13,6 @@ constexpr int kOutputs = 16;
 constexpr int kThreads = kMaxSlices * kWarp;
 constexpr int kChunkBytes = 2 * kInputChunk;
 
-// With 4 stages and one row, three blocks fit an SM: one streams while another drains. Nothing passes 96 KB.
-constexpr int stages_for(int row_fragments) { return row_fragments == 1 ? 4 : 3; }
-
 // A stage is a chunk of each weight row, then a chunk of each row of x that exists.
 SAMEBITS_INLINE int stage_bytes(int rows) { return (kOutputs + rows) * kChunkBytes; }
 
@@ -33,15 +30,16 @@ struct RowCopier {
     }
   }
 
-  SAMEBITS_DEVICE void copy_chunk(const LinearParams& p, uint32_t target, int chunk) const {
+  SAMEBITS_DEVICE void copy_chunk(const LinearParams& p, uint32_t target, int chunk, uint64_t policy) const {
     const int piece = lane_id() % 8, offset = chunk * kChunkBytes + piece * 16,
               bytes = piece_bytes(2 * p.inputs, offset);
-    with_piece_copier(p.aligned, [&](auto copy) {
-#pragma unroll
-      for (int i = 0; i < kRows / 4; ++i) {
-        if (sources[i]) copy(target + swizzled<kChunkBytes>(4 * i + lane_id() / 8, piece), sources[i] + offset, bytes);
-      }
-    });
+    copy_pieces<half, kRows / 4>(
+        p.aligned,
+        [&](int i) {
+          return Piece{target + swizzled<kChunkBytes>(4 * i + lane_id() / 8, piece), sources[i] + offset,
+                       sources[i] ? bytes : -1};
+        },
+        policy);
   }
 };
 
@@ -69,7 +67,7 @@ SAMEBITS_DEVICE void multiply_chunk(float (&sums)[kRowFragments][4], uint32_t st
 
 template <class T, int kRowFragments, int kStages>
 __global__ void __launch_bounds__(kThreads)
-    few_rows_kernel(const __grid_constant__ LinearParams p, unsigned row_tiles) {
+    few_rows_kernel(const __grid_constant__ LinearParams p, unsigned row_tiles, unsigned first_wave) {
   constexpr int kRows = 8 * kRowFragments;
   extern __shared__ __align__(128) char rings[];
   const int first_row = blockIdx.x % row_tiles * kRows, rows = lesser(p.rows - first_row, kRows);
@@ -82,17 +80,17 @@ __global__ void __launch_bounds__(kThreads)
   const RowCopier<kOutputs> weights(outputs, [&](int i) { return p.weight_row<T>(first_output + i); });
   const RowCopier<kRows> x(rows, [&](int i) { return p.x.row<T>(first_row + i); });
   const auto load_weights = [&](int chunk, uint32_t stage) {
-    if (chunk < chunks) weights.copy_chunk(p, stage, first_chunk + chunk);
+    if (chunk < chunks) weights.copy_chunk(p, stage, first_chunk + chunk, read_policy(row_tiles == 1));
   };
   const auto load_x = [&](int chunk, uint32_t stage) {
-    if (chunk < chunks) x.copy_chunk(p, stage + kOutputs * kChunkBytes, first_chunk + chunk);
+    if (chunk < chunks) x.copy_chunk(p, stage + kOutputs * kChunkBytes, first_chunk + chunk, read_policy(false));
     commit_copies();
   };
 
   let_next_kernel_start();
   if (!p.constant_weight) {
     const int bytes = lesser(lesser(chunks, kStages) * kChunkBytes, 2 * p.inputs / 16 * 16 - first_chunk * kChunkBytes);
-    if (p.aligned && lane_id() < outputs && bytes > 0) {
+    if (blockIdx.x < first_wave && p.aligned && lane_id() < outputs && bytes > 0) {
       prefetch_to_l2(p.weight_row<T>(first_output + lane_id()) + first_chunk * kInputChunk, bytes);
     }
     wait_for_earlier_kernels();
@@ -130,18 +128,25 @@ __global__ void __launch_bounds__(kThreads)
   p.out.row<T>(first_row + row)[first_output + output] = finish_output<T>(p, first_output + output, total);
 }
 
-template <class T, int kRowFragments>
+template <class T, int kRowFragments, int kStages>
 void launch_instance(const Backend& backend, const LinearParams& p) {
-  constexpr int kRows = 8 * kRowFragments, kStages = stages_for(kRowFragments);
+  constexpr int kRows = 8 * kRowFragments;
   const unsigned row_tiles = ceil_div(p.rows, kRows);  // neighbouring blocks share weights through L2
   const Grid grid{int64_t{row_tiles} * ceil_div(p.outputs, kOutputs), kThreads,
                   kMaxSlices * kStages * stage_bytes(lesser(p.rows, kRows))};
-  launch_kernel<few_rows_kernel<T, kRowFragments, kStages>>("linear", backend, grid, p, row_tiles);
+  launch_kernel<few_rows_kernel<T, kRowFragments, kStages>>("linear", backend, grid, p, row_tiles,
+                                                            4u * backend.sm_count);
 }
 
+// A small matrix gains from a deep ring, most of which loads while the kernel in front still runs. A large one gains
+// more from a shallow ring, which lets more blocks share an SM. Nothing passes 96 KB.
 template <class T>
 void launch_for_rows(const Backend& backend, const LinearParams& p) {
-  p.rows <= 8 ? launch_instance<T, 1>(backend, p) : launch_instance<T, kFewRows / 8>(backend, p);
+  constexpr int64_t kLargeElements = 28 << 20;
+  const bool large = int64_t{p.outputs} * p.inputs > kLargeElements;
+
+  if (p.rows <= 8) return large ? launch_instance<T, 1, 2>(backend, p) : launch_instance<T, 1, 4>(backend, p);
+  large ? launch_instance<T, kFewRows / 8, 2>(backend, p) : launch_instance<T, kFewRows / 8, 3>(backend, p);
 }
 
 }  // namespace

@@ -86,12 +86,9 @@ __global__ void __launch_bounds__(kThreads)
   const auto load_chunk = [&](int chunk) {
     const int column = chunk * kInputChunk + piece * 8, bytes = piece_bytes(2 * p.inputs, 2 * column);
     if (chunk < chunks) {
-      with_piece_copier(p.aligned, [&](auto copy) {
-#pragma unroll
-        for (int i = 0; i < Shape::kSweeps; ++i) {
-          copy(stage_of(chunk) + swizzled<kChunkBytes>(i * kRowsPerSweep + threadIdx.x / 8, piece), sources[i] + column,
-               bytes);
-        }
+      copy_pieces<T, Shape::kSweeps>(p.aligned, [&](int i) {
+        return Piece{stage_of(chunk) + swizzled<kChunkBytes>(i * kRowsPerSweep + threadIdx.x / 8, piece),
+                     sources[i] + column, bytes};
       });
     }
     commit_copies();

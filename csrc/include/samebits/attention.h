@@ -53,7 +53,7 @@ struct AttentionProblem {
   DType cache_dtype = DType::kBFloat16;
   bool ragged = false;
   bool tree = false;
-  bool aligned = true;  // every row of q and of the caches starts on a multiple of 16 bytes
+  bool aligned = true;  // every row of q and of the caches starts and ends on a multiple of 16 bytes
   AttentionOptions options;
 };
 

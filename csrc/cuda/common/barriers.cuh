@@ -1,0 +1,91 @@
+// Synchronising part of a block: named barriers, and the mbarriers of a producer-consumer ring. All from SM80 on.
+#pragma once
+
+#include "cuda/common/ptx.cuh"
+
+namespace samebits::cuda {
+
+// Like __syncthreads() for kThreads threads that give the same `id`, which is from 1 to 15.
+template <int kThreads>
+SAMEBITS_DEVICE void sync_threads(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
+// __syncthreads_or(), for warps that may reach it from different places in the code.
+SAMEBITS_DEVICE bool any_in_block(bool vote) {
+  int any;
+  asm volatile(
+      "{ .reg .pred vote, any; setp.ne.b32 vote, %1, 0; barrier.red.or.pred any, 0, vote; selp.b32 %0, 1, 0, any; }"
+      : "=r"(any)
+      : "r"(static_cast<int>(vote))
+      : "memory");
+  return any;
+}
+
+// warp_id(), in a form that the compiler knows to be the same across the warp.
+SAMEBITS_DEVICE int uniform_warp_id() { return __shfl_sync(kFullMask, warp_id(), 0); }
+
+// Lives in shared memory. A phase ends when the expected number of arrivals is reached.
+struct MBarrier {
+  uint64_t state;
+
+  SAMEBITS_DEVICE uint32_t address() const { return shared_address(this); }
+  SAMEBITS_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+  SAMEBITS_DEVICE void arrive() {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address()) : "memory");
+  }
+  // One arrival for the whole warp, after everything that its lanes have done.
+  SAMEBITS_DEVICE void arrive_as_warp() {
+    __syncwarp();
+    if (lane_id() == 0) arrive();
+  }
+  // Arrives once this thread's asynchronous copies so far have landed.
+  SAMEBITS_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+  // Waits for the end of the latest phase with this parity. On a fresh barrier, parity 1 has ended.
+  SAMEBITS_DEVICE void wait(uint32_t parity) const {
+#if __CUDA_ARCH__ >= 900
+#define SAMEBITS_POLL "try_wait"
+#else
+#define SAMEBITS_POLL "test_wait"
+#endif
+    asm volatile(
+        "{\n.reg .pred ended;\n"
+        "again: mbarrier." SAMEBITS_POLL
+        ".parity.shared.b64 ended, [%0], %1;\n"
+        "@!ended bra again;\n}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+#undef SAMEBITS_POLL
+  }
+};
+
+// A producer's or a consumer's place in a ring of stages.
+struct RingCursor {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  SAMEBITS_DEVICE void advance(int stages) {
+    if (++stage < stages) return;
+    stage = 0;
+    parity ^= 1;
+  }
+};
+
+// The barriers of a ring: a stage is filled, read, and emptied again.
+template <int kMaxStages>
+struct RingBarriers {
+  MBarrier filled[kMaxStages], emptied[kMaxStages];
+
+  SAMEBITS_DEVICE void init_stage(int stage, int producer_arrivals, int consumer_arrivals) {
+    filled[stage].init(producer_arrivals);
+    emptied[stage].init(consumer_arrivals);
+  }
+  SAMEBITS_DEVICE void wait_until_empty(RingCursor at) const { emptied[at.stage].wait(at.parity ^ 1); }
+  SAMEBITS_DEVICE void wait_until_filled(RingCursor at) const { filled[at.stage].wait(at.parity); }
+};
+
+}  // namespace samebits::cuda

@@ -1,0 +1,60 @@
+// Hopper's bulk tensor copies (TMA): one instruction moves a box of rows into shared memory.
+#pragma once
+
+#include <cuda.h>
+
+#include <initializer_list>
+
+#include "cuda/common/barriers.cuh"
+#include "params/backends.h"
+
+namespace samebits::cuda {
+
+#if __CUDA_ARCH__ >= 900
+inline constexpr bool kHasTensorCopies = true;
+#else
+inline constexpr bool kHasTensorCopies = false;
+#endif
+
+struct Axis {
+  int64_t size, stride_bytes;
+};
+
+// Describes rows of `row_bytes`, under up to four outer axes, innermost first. A box is `box_bytes` (64 or 128) of
+// `box_rows` rows along the first axis; it lands as swizzled() lays it out, with zeros for all that is out of range.
+// Returns false where the device or the layout does not allow it, and the kernel must then copy by pieces.
+bool describe_rows(const Backend& backend, CUtensorMap& map, const void* data, int64_t row_bytes,
+                   std::initializer_list<Axis> axes, int box_bytes, int box_rows);
+
+#if __CUDA_ARCH__ >= 900
+#define SAMEBITS_SM90_ASM(...) asm volatile(__VA_ARGS__)
+#else
+#define SAMEBITS_SM90_ASM(...)
+#endif
+
+// Orders this thread's ordinary shared-memory accesses with those of tensor copies and of wgmma.
+SAMEBITS_DEVICE void fence_async_proxy() { SAMEBITS_SM90_ASM("fence.proxy.async.shared::cta;" :: : "memory"); }
+
+// Arrives, and keeps the phase open until copies of `bytes` more have landed.
+SAMEBITS_DEVICE void arrive_expecting(MBarrier& barrier, int bytes) {
+  SAMEBITS_SM90_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier.address()),
+                    "r"(bytes) : "memory");
+}
+
+// `target` is a multiple of 1,024, and `byte` is the box's offset within its rows.
+SAMEBITS_DEVICE void copy_box(uint32_t target, MBarrier& barrier, uint64_t policy, const CUtensorMap& map, int byte,
+                              int row, int head, int page) {
+  SAMEBITS_SM90_ASM(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%4, %5, %6, %7}], [%2], %3;" ::"r"(target),
+      "l"(&map), "r"(barrier.address()), "l"(policy), "r"(byte), "r"(row), "r"(head), "r"(page) : "memory");
+}
+
+SAMEBITS_DEVICE void prefetch_box(const CUtensorMap& map, int byte, int row, int head, int page) {
+  SAMEBITS_SM90_ASM("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(byte),
+                    "r"(row), "r"(head), "r"(page));
+}
+
+#undef SAMEBITS_SM90_ASM
+
+}  // namespace samebits::cuda

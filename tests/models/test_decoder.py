@@ -1,0 +1,153 @@
+"""The decoder on small random models."""
+
+import pytest
+import torch
+
+from samebits import Decoder
+from samebits.decoder.drafters import NgramDrafter
+from samebits.decoder.generate import accepted_tokens
+from support import NAN, assert_same_bits
+from tiny_models import CONTEXT, FAMILIES, VOCAB, random_ids, tiny_model, trace
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_float32_logits_agree_with_transformers(device, family):
+    model, ids = tiny_model(family).to(device), random_ids(300)
+    with torch.no_grad():
+        want = model(torch.tensor([ids])).logits[0]
+    torch.testing.assert_close(Decoder.from_transformers(model).logits(ids), want, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "mistral window"])
+def test_every_pass_size_has_the_bits_of_single_steps(device, dtype, family):
+    decoder, ids = Decoder.from_transformers(tiny_model(family), device, dtype), random_ids(140)
+    steps = decoder.logits(ids, 1)
+    for rows in (*range(2, 17), 100, None):
+        assert_same_bits(decoder.logits(ids, rows), steps, f"with {rows} rows a pass")
+    assert_same_bits(decoder.logits(ids + random_ids(4))[:140], steps, "with drafts appended")
+
+
+@pytest.mark.parametrize("family", ["llama3 tied", "qwen2 window"])
+def test_batches_and_drafts_change_no_bit(device, dtype, family):
+    decoder = Decoder.from_transformers(tiny_model(family), device, dtype)
+    prompts = [random_ids(count) for count in (1, 700, 5, 256, 63)] + [[3, 4, 5] * 9]
+    alone = [trace(decoder, [prompt], 30)[0] for prompt in prompts]
+    for prompt, (result, logits) in zip(prompts, alone, strict=True):
+        assert (result.passes, result.text, result.stop_reason) == (30, None, "length")
+        assert result.tokens == logits.argmax(-1).tolist()
+        assert_same_bits(decoder.logits(prompt + result.tokens[:-1])[-30:], logits)
+    for draft, draft_tokens in ((None, 4), ("ngram", 1), ("ngram", 4), ("ngram", 15)):
+        for (result, logits), (want, want_logits) in zip(
+            trace(decoder, prompts, 30, draft, draft_tokens), alone, strict=True
+        ):
+            assert result.tokens == want.tokens
+            assert_same_bits(logits, want_logits)
+
+
+def test_more_prompts_than_one_batch_holds(device):
+    decoder, prompts = Decoder.from_transformers(tiny_model(), device), [random_ids(3) for _ in range(70)]
+    assert decoder.generate(prompts, 3)[60:] == decoder.generate(prompts[60:], 3)
+
+
+@pytest.fixture
+def cycling(device):
+    """A model whose next token is always (token + 1) % 10, so that every draft from a cycle is accepted."""
+    model = tiny_model()
+    with torch.no_grad():
+        for layer in model.model.layers:
+            layer.self_attn.o_proj.weight.zero_()
+            layer.mlp.down_proj.weight.zero_()
+        model.model.norm.weight.fill_(1)
+        model.model.embed_tokens.weight.copy_(torch.eye(VOCAB, 96))
+        model.lm_head.weight.zero_()[:10, :10] = torch.eye(10).roll(1, 0)
+    return Decoder.from_transformers(model, device)
+
+
+def test_accepted_drafts_save_passes(cycling):
+    [result] = cycling.generate([[*range(10), 0]], 20, "ngram", 4)
+    assert (result.tokens, result.passes) == ([*range(1, 10), *range(10), 0], 4)
+
+
+def test_an_end_token_or_the_budget_stops_inside_a_draft(cycling):
+    prompt = [*range(10), 0]
+    [ended] = cycling.generate([prompt], 20, "ngram", 8, eos_token_ids=[3, 5])
+    assert (ended.tokens, ended.passes, ended.stop_reason) == ([1, 2, 3], 1, "end")
+    assert [result.tokens for result in cycling.generate([prompt, [7]], 2, "ngram", 8)] == [[1, 2], [8, 9]]
+    assert cycling.generate([prompt], 0)[0].tokens == []
+    assert cycling.generate([]) == []
+
+
+def test_accepted_tokens():
+    draft, picks = [5, 2, 7, 8], [5, 2, 7, 8, 9]
+    assert accepted_tokens(draft, picks, {2, 3}, 100) == [5, 2]
+    assert accepted_tokens(draft, picks, {2, 3}, 1) == [5]
+    assert accepted_tokens(draft, picks, set(), 100) == picks
+    assert accepted_tokens(draft, [5, 6, 7, 8, 9], set(), 100) == [5, 6]
+
+
+def test_the_drafter_prefers_the_longest_then_the_latest_match():
+    assert NgramDrafter().propose([1, 2, 3, 9, 2, 4, 8, 1, 2], 2) == [3, 9]
+    assert NgramDrafter().propose([1, 5, 1, 6, 7, 1], 2) == [6, 7]
+    assert NgramDrafter().propose([4, 5, 4], 5) == [5, 4, 5, 4, 5]
+    assert NgramDrafter().propose([1, 2, 3], 4) == []
+
+
+def test_generation_stops_at_the_end_of_the_context(cycling):
+    [result] = cycling.generate([[i % 10 for i in range(CONTEXT - 2)]], 50, "ngram")
+    assert (result.tokens, result.stop_reason) == ([2, 3, 4], "context")
+
+
+@pytest.mark.parametrize("mode", ["rows", "gemm", "batched_gemv"])
+def test_linear_modes(device, mode):
+    model, ids = tiny_model("llama biases"), random_ids(12)
+    decoder = Decoder.from_transformers(model, device, linear_mode=mode)
+    torch.testing.assert_close(
+        decoder.logits(ids), Decoder.from_transformers(model, device).logits(ids), atol=1e-4, rtol=0
+    )
+    if mode == "rows":
+        assert_same_bits(decoder.logits(ids, 1), decoder.logits(ids, 5))
+
+
+def test_frequencies_stay_float32_in_a_16_bit_model():
+    model, ids = tiny_model(), random_ids(500)
+    want = Decoder.from_transformers(model, dtype=torch.bfloat16).logits(ids)
+    assert_same_bits(Decoder.from_transformers(model.bfloat16()).logits(ids), want)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"prompts": [[1], []]}, ValueError, "prompt 1 is empty"),
+        ({"prompts": [[1, VOCAB]]}, ValueError, "prompt 0 holds the id 97, outside the vocabulary of 97"),
+        ({"prompts": [[-1]]}, ValueError, "the id -1"),
+        ({"prompts": [[1] * (CONTEXT + 1)]}, ValueError, "1025 tokens, past the model's context of 1024"),
+        ({"prompts": ["hello"]}, ValueError, "no tokenizer"),
+        ({"prompts": "hello"}, TypeError, "a list of prompts"),
+        ({"prompts": [1, 2]}, TypeError, "prompt 0 needs to be a string or a flat list"),
+        ({"max_new_tokens": -1}, ValueError, "max_new_tokens needs"),
+        ({"draft": "eagle"}, ValueError, "draft needs"),
+        ({"draft_tokens": 1.5}, ValueError, "draft_tokens needs"),
+    ],
+)
+def test_bad_requests(arguments, error, message):
+    with pytest.raises(error, match=message):
+        Decoder.from_transformers(tiny_model()).generate(**{"prompts": [[1]], **arguments})
+
+
+def test_nan_logits_are_an_error(device):
+    model = tiny_model()
+    model.lm_head.weight.data[5, 0] = NAN
+    with pytest.raises(RuntimeError, match="prompt 0 gave NaN logits"):
+        Decoder.from_transformers(model, device).generate([[1]])
+
+
+def test_a_pass_is_one_graph_of_our_kernels(cuda):
+    decoder = Decoder.from_transformers(tiny_model("qwen3"), cuda, torch.bfloat16)
+    decoder.generate([[1, 2, 3]], 6)
+    with torch.profiler.profile() as profile:
+        decoder.generate([[1, 2, 3]], 6)
+    events = profile.events()
+    assert sum(event.name == "cudaGraphLaunch" for event in events) == 6
+    assert not any("LaunchKernel" in event.name for event in events)
+    kernels = {event.name for event in events if event.device_type == torch.autograd.DeviceType.CUDA}
+    assert {"samebits" in name for name in kernels if not name.startswith("Memcpy")} == {True}

@@ -1,0 +1,50 @@
+"""Small random transformers models of each family, and the name of the real one."""
+
+import os
+
+import torch
+import transformers
+
+REAL_MODEL = os.environ.get("SAMEBITS_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+VOCAB, CONTEXT = 97, 1024
+
+_LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+_YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
+FAMILIES = {
+    "llama": ("llama", {}),
+    "llama3 tied": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **_LLAMA3}, "tie_word_embeddings": True}),
+    "llama biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 40, "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
+    "qwen2 yarn": ("qwen2", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, **_YARN}}),
+    "qwen2 window": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+    "mistral": ("mistral", {"sliding_window": None, "head_dim": 24}),
+    "mistral window": ("mistral", {"sliding_window": 20}),
+}  # fmt: skip
+
+
+def tiny_model(family="llama", **changes):
+    """Every parameter is random, norms and biases too, so that none can be left out unnoticed."""
+    model_type, settings = FAMILIES[family]
+    sizes = {"hidden_size": 96, "intermediate_size": 136, "num_attention_heads": 6, "num_key_value_heads": 2}
+    common = {"vocab_size": VOCAB, "max_position_embeddings": CONTEXT, "num_hidden_layers": 2, "eos_token_id": None}
+    config = transformers.AutoConfig.for_model(model_type, **{**sizes, **common, **settings, **changes})
+    with torch.device("cpu"), torch.no_grad():
+        model = transformers.AutoModelForCausalLM.from_config(config).eval()
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1.0 if "norm" in name else 0.0, 0.15)
+    return model
+
+
+def random_ids(count):
+    return torch.randint(0, VOCAB, (count,)).tolist()
+
+
+def trace(decoder, prompts, *arguments, **options):
+    """For each prompt, the result and the logits that chose each token."""
+    logits = [[] for _ in prompts]
+
+    def keep(index, _, row):
+        logits[index].append(row.clone())
+
+    results = decoder.generate(prompts, *arguments, on_token=keep, **options)
+    return [(result, torch.stack(rows)) for result, rows in zip(results, logits, strict=True)]

@@ -1,0 +1,175 @@
+"""attention beside cuDNN, SDPA's flash backend, FlashInfer and its XQA, and its variants beside itself."""
+
+import argparse
+import importlib.metadata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import samebits
+from attention_peers import PEERS, Kernel, Shape, ours
+from timing import Row, graph_us, input_sets, read_floor_us, report, require_close
+
+FLOAT8 = torch.float8_e4m3fn
+
+
+class Case(NamedTuple):
+    """`target` is our time over the fastest peer's."""
+
+    group: str
+    shape: Shape
+    target: float
+    lanes: int | None = None
+    peers: Sequence[str] = tuple(PEERS)
+
+
+def uniform(batch: int, rows: int, keys: int, **heads: int) -> Shape:
+    return Shape((keys,) * batch, rows, **heads)
+
+
+CASES = [
+    *(
+        Case("decode", uniform(batch, 1, keys), target)
+        for batch, keys, target in [
+            (1, 1024, 0.70), (1, 8192, 0.82), (1, 32768, 0.94), (1, 131072, 1.0),
+            (8, 8192, 0.99), (64, 1024, 0.99), (64, 8192, 1.0), (256, 2048, 1.0),
+        ]
+    ),
+    *(
+        Case("verify", uniform(batch, 8, keys), target)
+        for batch, keys, target in [(1, 1024, 0.65), (1, 8192, 0.80), (1, 32768, 0.92), (8, 8192, 0.96), (64, 8192, 0.97)]
+    ),
+    Case("skewed", Shape((65536,) + (512,) * 63), 1.0, peers=["flashinfer"]),
+    *(
+        Case("heads", uniform(batch, 1, 8192, **heads), 1.0)
+        for heads in ({"head_dim": 64}, {"head_dim": 256}, {"kv_heads": 32}, {"q_heads": 64})
+        for batch in (1, 16)
+    ),
+    Case("few heads", uniform(1, 1, 131072, q_heads=4, kv_heads=1), 1.0, lanes=128),
+    Case("few heads", uniform(1, 1, 131072, q_heads=8, kv_heads=2), 1.0, lanes=64),
+    Case("prefill", uniform(1, 2048, 2048), 1.5, peers=["cudnn", "flash"]),
+]  # fmt: skip
+
+
+class Inputs:
+    """A query, and sets of caches that are windows `step` tokens apart onto one buffer."""
+
+    def __init__(self, shape: Shape, dtype: torch.dtype = torch.bfloat16, tokens: int = 0, step: int = 0) -> None:
+        self._tokens = tokens or sum(shape.lens)
+        self._step = step or self._tokens
+        self.sets = input_sets(2 * self._step * shape.kv_heads * shape.head_dim * dtype.itemsize)
+        size = (self._tokens + (self.sets - 1) * self._step, shape.kv_heads, shape.head_dim)
+        self._q = torch.randn(shape.batch, shape.rows, shape.q_heads, shape.head_dim, device="cuda").bfloat16()
+        self._k, self._v = (torch.randn(size, device="cuda", dtype=torch.bfloat16).to(dtype) for _ in "kv")
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
+        window = slice(index * self._step, index * self._step + self._tokens)
+        return self._q, self._k[window], self._v[window]
+
+    def time(self, name: str, kernel: Kernel, want: Tensor) -> float:
+        require_close(name, kernel(*self[0]), want)
+        return graph_us(lambda index: kernel(*self[index]), self.sets)
+
+    def expected(self, shape: Shape, keys: slice = slice(None)) -> Tensor:
+        """Plain float32 attention of set 0, over `keys` of each sequence."""
+        q, k, v = self[0]
+        outs = []
+        for rows, *sides in zip(
+            q, k[: sum(shape.lens)].split(shape.lens), v[: sum(shape.lens)].split(shape.lens), strict=True
+        ):
+            seen_k, seen_v = (side[keys].float() for side in sides)
+            scores = torch.einsum("nhgd,lhd->hgnl", rows.float().unflatten(1, (shape.kv_heads, -1)), seen_k)
+            future = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(len(seen_k) - shape.rows + 1)
+            weights = (scores * shape.head_dim**-0.5).masked_fill(future, -torch.inf).softmax(-1)
+            outs.append(torch.einsum("hgnl,lhd->nhgd", weights, seen_v).flatten(1, 2))
+        return torch.stack(outs)
+
+
+def describe(group: str, shape: Shape) -> dict[str, object]:
+    heads = f"{shape.q_heads}/{shape.kv_heads}x{shape.head_dim}"
+    return {"case": group, "batch": shape.batch, "rows": shape.rows, "keys": max(shape.lens), "heads": heads}
+
+
+def planned_us(shape: Shape, **options: Any) -> float:
+    mean_keys = sum(shape.lens) // shape.batch
+    sizes = shape.batch, shape.rows, shape.q_heads, shape.kv_heads, shape.head_dim, mean_keys
+    return samebits.plan_attention(*sizes, **options).estimated_us
+
+
+def against_peers(case: Case, peers: Sequence[str]) -> Row:
+    shape, inputs = case.shape, Inputs(case.shape)
+    want = inputs.expected(shape)
+    our_us = inputs.time("samebits", ours(shape, lanes=case.lanes), want)
+    times = {}
+    for name in (name for name in peers if name in case.peers):
+        try:
+            times[name] = inputs.time(name, PEERS[name](shape), want)
+        except NotImplementedError:
+            continue
+        except RuntimeError as error:
+            print(f"# {name} refuses {describe(case.group, shape)}: {str(error).splitlines()[0]}")
+    return {
+        **describe(case.group, shape),
+        "ours_us": our_us,
+        "ratio": our_us / min(times.values()) if times else None,
+        "target": case.target,
+        "read_share": read_floor_us(shape.cache_bytes()) / our_us,
+        "planned_us": planned_us(shape, lanes=case.lanes),
+        **{f"{name}_us": time for name, time in times.items()},
+    }
+
+
+def against_itself() -> Iterator[Row]:
+    """`target` is a variant's time over that of the plain call on `base`."""
+
+    def compare(group: str, target: float, base: Shape, shape: Shape, inputs: Inputs, **options: Any) -> Row:
+        plain = Inputs(base)
+        base_us = plain.time("samebits", ours(base), plain.expected(base))
+        want = inputs.expected(shape, slice(-options.get("window", 0), None))
+        our_us = inputs.time(group, ours(shape, **options), want)
+        cache_dtype = inputs[0][1].dtype
+        return {
+            **describe(group, shape),
+            "ours_us": our_us,
+            "ratio": our_us / base_us,
+            "target": target,
+            "read_share": read_floor_us(base.cache_bytes(cache_dtype.itemsize)) / our_us,
+            "planned_us": planned_us(shape, cache_dtype=cache_dtype, window=options.get("window")),
+            "plain_us": base_us,
+        }
+
+    for shape in (uniform(1, 1, 8192), uniform(1, 1, 32768), uniform(64, 1, 1024), uniform(8, 8, 8192)):
+        for page in (16, 64):
+            yield compare(f"pages of {page}", 1.05, shape, shape, Inputs(shape), page=page)
+    scale = torch.ones(1, device="cuda")
+    for shape in (uniform(1, 1, 32768), uniform(8, 1, 32768)):
+        yield compare("float8", 0.60, shape, shape, Inputs(shape, FLOAT8), k_scale=scale, v_scale=scale)
+    long, short = uniform(1, 1, 131072), uniform(1, 1, 1024)
+    yield compare("window of 4096", 1.15, uniform(1, 1, 4096), long, Inputs(long, step=4096), window=4096)
+    yield compare("capacity 131072", 1.10, short, short, Inputs(short, tokens=131072, step=1024))
+
+
+def main() -> None:
+    groups = [*dict.fromkeys(case.group for case in CASES), "variants"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--cases", nargs="+", choices=groups, default=groups)
+    parser.add_argument("--output", type=Path, help="a CSV file to write")
+    arguments = parser.parse_args()
+
+    def rows() -> Iterator[Row]:
+        yield from (against_peers(case, arguments.peers) for case in CASES if case.group in arguments.cases)
+        if "variants" in arguments.cases:
+            yield from against_itself()
+
+    versions = f"cuDNN {torch.backends.cudnn.version()}"
+    if {"flashinfer", "xqa"} & set(arguments.peers):
+        versions += f"; FlashInfer {importlib.metadata.version('flashinfer-python')}"
+    report(rows(), arguments.output, versions)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""linear beside cuBLAS, in bfloat16, on the projections of Llama-3.2-1B and Llama-3.1-8B."""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+import samebits
+from timing import Row, graph_us, input_sets, read_floor_us, report, require_close
+
+SHAPES = [
+    (3072, 2048), (2048, 2048), (16384, 2048), (2048, 8192),
+    (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096),
+]  # fmt: skip
+
+
+def measure(outputs: int, inputs: int, rows: int) -> Row:
+    nbytes = 2 * outputs * inputs
+    sets = input_sets(nbytes)
+    weights = torch.randn(sets, outputs, inputs, device="cuda", dtype=torch.bfloat16)
+    x = torch.randn(rows, inputs, device="cuda", dtype=torch.bfloat16)
+    require_close("samebits", samebits.linear(x, weights[0]), torch.nn.functional.linear(x, weights[0]))
+    ours = graph_us(lambda index: samebits.linear(x, weights[index], constant_weight=True), sets)
+    cublas = graph_us(lambda index: torch.nn.functional.linear(x, weights[index]), sets)
+    return {
+        "outputs": outputs,
+        "inputs": inputs,
+        "rows": rows,
+        "ours_us": ours,
+        "default_us": graph_us(lambda index: samebits.linear(x, weights[index]), sets),
+        "cublas_us": cublas,
+        "ratio": ours / cublas,
+        "read_share": read_floor_us(nbytes) / ours,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 16, 64, 2048])
+    parser.add_argument("--output", type=Path, help="a CSV file to write")
+    arguments = parser.parse_args()
+    report((measure(*shape, rows) for rows in arguments.rows for shape in SHAPES), arguments.output)
+
+
+if __name__ == "__main__":
+    main()

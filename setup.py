@@ -27,7 +27,7 @@ def find_torch() -> Path | None:
     return None
 
 
-class CMakeBuild(build_ext):
+class CMakeBuild(build_ext):  # type: ignore[misc, unused-ignore]  # setuptools may come without types
     """Builds with CMake and Ninja, and installs the libraries beside the package's modules."""
 
     def run(self) -> None:

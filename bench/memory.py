@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -16,13 +17,10 @@ CONFIG = transformers.LlamaConfig(
 NEW_TOKENS = 64
 
 
-def measure(batch: int, prompt_tokens: int) -> Row:
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16)
+def measure(model: Any, batch: int, prompt_tokens: int) -> Row:
     weights = sum(parameter.nbytes for parameter in model.parameters())
-    decoder = samebits.Decoder.from_transformers(model)
-    del model
     torch.cuda.empty_cache()
+    decoder = samebits.Decoder.from_transformers(model, "cuda")
     torch.cuda.reset_peak_memory_stats()
     decoder.generate(torch.randint(0, 200, (batch, prompt_tokens)).tolist(), NEW_TOKENS, "ngram")
     token_bytes = 2 * 2 * CONFIG.num_hidden_layers * CONFIG.num_key_value_heads * CONFIG.head_dim
@@ -40,7 +38,10 @@ def measure(batch: int, prompt_tokens: int) -> Row:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, help="a CSV file to write")
-    report((measure(*size) for size in ((1, 64), (1, 4096), (16, 1024))), parser.parse_args().output)
+    output = parser.parse_args().output
+    with torch.device("cuda"):  # where random weights are quick to make
+        model = transformers.AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16).cpu()
+    report((measure(model, *size) for size in ((1, 64), (1, 4096), (16, 1024))), output)
 
 
 if __name__ == "__main__":

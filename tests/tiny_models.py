@@ -12,14 +12,25 @@ _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "orig
 _YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
 FAMILIES = {
     "llama": ("llama", {}),
-    "llama3 tied": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **_LLAMA3}, "tie_word_embeddings": True}),
-    "llama biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 40, "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
+    "llama3 tied": (
+        "llama",
+        {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **_LLAMA3}, "tie_word_embeddings": True},
+    ),
+    "llama biases": (
+        "llama",
+        {
+            "attention_bias": True,
+            "mlp_bias": True,
+            "head_dim": 40,
+            "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0},
+        },
+    ),
     "qwen2 yarn": ("qwen2", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, **_YARN}}),
     "qwen2 window": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "mistral": ("mistral", {"sliding_window": None, "head_dim": 24}),
     "mistral window": ("mistral", {"sliding_window": 20}),
-}  # fmt: skip
+}
 
 
 def tiny_model(family="llama", **changes):

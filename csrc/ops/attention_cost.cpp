@@ -7,11 +7,12 @@
 namespace samebits {
 namespace {
 
-constexpr double kReachableBandwidth = 0.93;  // of the memory's nominal rate
-constexpr double kLatencyUs = 3.5;
-constexpr double kTileUs = 0.55;  // one block's time for a tile at head size 128, with the keys at hand
+constexpr double kReachableBandwidth = 0.93;                 // of the memory's nominal rate
+constexpr double kLatencyUs = 4.5, kLatencyPerRowUs = 0.07;  // per row of the row tile
+// One block's time for a tile at head size 128, with the keys at hand; float8 has to be widened too.
+constexpr double kTileUs = 0.55, kFloat8TileUs = 0.85;
 // FLOPs per microsecond: of one SM in each kernel, and of a CPU as a whole.
-constexpr double kWgmmaRate = 2.8e6, kMmaRate = 0.9e6, kFmaRate = 0.05e6, kCpuRate = 0.1e6;
+constexpr double kWgmmaRate = 2.5e6, kMmaRate = 0.9e6, kFmaRate = 0.05e6, kCpuRate = 0.1e6;
 
 // The sum of clamp(x, 0, cap) over x = 1 .. last.
 double clamped_sum(double last, double cap) {
@@ -47,9 +48,11 @@ void estimate_attention_cost(const AttentionProblem& p, const DeviceFacts& facts
   const bool prefill = launch.schedule == AttentionSchedule::kPrefill;
   const double rate = prefill ? kWgmmaRate : p.dtype == DType::kFloat32 ? kFmaRate : kMmaRate;
   const bool split = launch.pool.slots > 0;
-  const double walk_us =
-      kTileUs * head_bucket(static_cast<int>(p.head_dim)) / 128 * keys_read / kKeyTile / (split ? launch.lanes : 1);
-  plan.estimated_us = kLatencyUs + std::max({read_us, plan.flops / (rate * facts.sm_count), walk_us});
+  const double tile_us =
+      (p.cache_dtype == DType::kFloat8E4M3 ? kFloat8TileUs : kTileUs) * head_bucket(static_cast<int>(p.head_dim)) / 128;
+  const double walk_us = tile_us * keys_read / kKeyTile / (split ? launch.lanes : 1);
+  plan.estimated_us = kLatencyUs + kLatencyPerRowUs * launch.row_tile +
+                      std::max({read_us, plan.flops / (rate * facts.sm_count), walk_us});
 }
 
 }  // namespace samebits

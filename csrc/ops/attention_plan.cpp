@@ -103,13 +103,16 @@ class Planner {
   AttentionLaunch launch(Schedule schedule) const {
     const int tile = schedule == Schedule::kPrefill ? kPrefillRowTile : row_tile();
     int64_t blocks = units(tile) * p_.kv_heads, slots = 0;
+    // One block can draw an SM's share of the memory's bandwidth, and fewer blocks leave fewer partials.
+    const bool one_an_sm = blocks * (schedule == Schedule::kSplit ? lanes_ : 1) <= facts_.sm_count;
+    const int resident = one_an_sm ? facts_.sm_count : resident_;
     if (schedule == Schedule::kSplit) {
       slots = units(tile);
       blocks *= lanes_;
     } else if (schedule == Schedule::kBalanced) {
-      slots = balanced_slots(tile);
+      slots = std::min(balanced_slots(tile), resident / (2 * p_.kv_heads));
       // Split units make at most one wave of blocks, and each of them takes the place of a whole one.
-      if (slots > 0) blocks += std::min<int64_t>(resident_ / p_.kv_heads - 1, slots * (lanes_ - 1)) * p_.kv_heads;
+      if (slots > 0) blocks += std::min<int64_t>(resident / p_.kv_heads - 1, slots * (lanes_ - 1)) * p_.kv_heads;
     }
     AttentionLaunch launch;
     launch.schedule = schedule;
@@ -118,10 +121,13 @@ class Planner {
     launch.units = static_cast<int>(units(tile));
     launch.units_per_sequence = Divisor::of(ceil_div<int64_t>(p_.rows * group_, tile));
     launch.blocks = static_cast<int>(blocks);
-    launch.resident_blocks = resident_;
-    // Each block also takes 1 KB for the system.
-    launch.shared_bytes =
-        static_cast<int>(blocks_per_sm(facts_) == 2 ? (facts_.shared_bytes - 1024) / 2 : facts_.shared_bytes);
+    launch.resident_blocks = resident;
+    const int half_an_sm =
+        static_cast<int>(facts_.shared_bytes - 1024) / 2;  // each block also takes 1 KB for the system
+    launch.max_shared_bytes = blocks_per_sm(facts_) == 2 ? half_an_sm : static_cast<int>(facts_.shared_bytes);
+    // Blocks that should each have an SM ask for more than half of one. Otherwise a kernel that starts early has them
+    // packed onto whichever SMs have room, and the crowded ones set its time.
+    launch.min_shared_bytes = one_an_sm ? half_an_sm + 1024 : 0;
     launch.pool = pool(tile, slots);
     return launch;
   }

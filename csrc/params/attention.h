@@ -71,8 +71,8 @@ struct AttentionLaunch {
   int row_tile = 0, units = 0;
   Divisor units_per_sequence{};  // unless ragged
   int blocks = 0;
-  int resident_blocks = 0;  // how many the device runs at once
-  int shared_bytes = 0;     // what each of them may use
+  int resident_blocks = 0;                         // how many the device runs at once
+  int min_shared_bytes = 0, max_shared_bytes = 0;  // of each
   PartialPool pool;
 };
 

@@ -29,6 +29,7 @@ OPTIONS = {
     "odd lanes": lambda: {"lanes": 5},
     "many lanes": lambda: {"lanes": 40},
     "ragged": lambda: {"rows": [1, 40, 0, 5]},
+    "ragged tree": lambda: {"rows": [3, 0, 0, 4], "parents": ints([[-1, 0, 0, -1, -1, 1, 0]])},
     "tree": lambda: {"parents": ints([[-1, 0, 0, 2, 1, 3]] * 4)},
     **{f"float8 {scales}": lambda scales=scales: {"float8": scales} for scales in ("none", "tensor", "head", "token")},
 }
@@ -47,6 +48,8 @@ def draw_case(rng):
     lens = [rng.choice([0, rng.randint(1, 70), rng.randint(60, 300), rng.randint(1000, 2200)]) for _ in range(batch)]
     counts = [rng.choice([1, 2, rng.randint(1, 16), rng.randint(17, 64)]) for _ in range(batch)]
     ragged = rng.random() < 0.3
+    if ragged and batch > 1:
+        counts[rng.randrange(batch)] *= rng.randint(0, 1)
     candidates = {
         "causal": False,
         "window": rng.choice([1, 5, 64, 200, 1030]),

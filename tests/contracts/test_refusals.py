@@ -37,10 +37,18 @@ def float8_cache(arguments):
 
 # The op, what to change in a good call `a`, and the message that follows "op: ".
 BAD_CALLS = [
-    ("attention", lambda a: {"k_cache": torch.randn(2, 2, 8, 32)[..., ::2]}, "k_cache needs stride 1 in its last dimension, got 2"),
+    (
+        "attention",
+        lambda a: {"k_cache": torch.randn(2, 2, 8, 32)[..., ::2]},
+        "k_cache needs stride 1 in its last dimension, got 2",
+    ),
     ("attention", lambda a: {"q": a["q"][0]}, "q needs shape [B, heads, n, D], got [4, 3, 16]"),
     ("attention", lambda a: {"q": a["q"].double()}, "q needs dtype float16 or bfloat16 or float32, got float64"),
-    ("attention", lambda a: {"q": torch.randn(2, 7, 3, 16), "out": torch.randn(2, 7, 3, 16)}, "q needs a head count that is a multiple of k_cache's 2, got 7"),
+    (
+        "attention",
+        lambda a: {"q": torch.randn(2, 7, 3, 16), "out": torch.randn(2, 7, 3, 16)},
+        "q needs a head count that is a multiple of k_cache's 2, got 7",
+    ),
     ("attention", lambda a: {"v_cache": a["v_cache"].half()}, "v_cache needs dtype float32, got float16"),
     ("attention", lambda a: {"k_cache": a["k_cache"][:1]}, "k_cache needs shape [2, any, any, any], got [1, 2, 8, 16]"),
     ("attention", lambda a: {"q": a["q"][..., :8], "out": a["out"][..., :8]}, "k_cache needs q's head size 8, got 16"),
@@ -48,7 +56,11 @@ BAD_CALLS = [
     ("attention", lambda a: {"seq_lens": ints([1])}, "seq_lens needs shape [2], got [1]"),
     ("attention", lambda a: {"block_table": ints([0, 1])}, "block_table needs shape [2, any], got [2]"),
     ("attention", lambda a: {"out": a["q"]}, "out is written, so it needs memory of its own, but it overlaps q"),
-    ("attention", lambda a: {"out": a["out"][:1].expand(2, -1, -1, -1)}, "out is written, so it needs strides that do not overlap"),
+    (
+        "attention",
+        lambda a: {"out": a["out"][:1].expand(2, -1, -1, -1)},
+        "out is written, so it needs strides that do not overlap",
+    ),
     ("attention", lambda a: {"window": 0}, "window needs to be 1 or more, got 0"),
     ("attention", lambda a: {"window_right": 2}, "window_right needs causal=False"),
     ("attention", lambda a: {"softcap": 0.0}, "softcap needs to be finite and above 0, got 0"),
@@ -58,18 +70,34 @@ BAD_CALLS = [
     ("attention", lambda a: {"sinks": torch.ones(2)}, "sinks needs shape [4], got [2]"),
     ("attention", lambda a: {"alibi_slopes": torch.ones(2)}, "alibi_slopes needs shape [4] or [2, 4], got [2]"),
     ("attention", lambda a: {"k_scale": torch.ones(1)}, "k_scale needs a float8_e4m3fn cache"),
-    ("attention", lambda a: {**float8_cache(a), "v_scale": torch.ones(3)}, "v_scale needs one element, or shape [2] or [2, 2, 8], got [3]"),
-    ("attention", lambda a: {"row_offsets": ints([0, 1, 3])}, "q needs shape [1, heads, total rows, D] with row_offsets"),
+    (
+        "attention",
+        lambda a: {**float8_cache(a), "v_scale": torch.ones(3)},
+        "v_scale needs one element, or shape [2] or [2, 2, 8], got [3]",
+    ),
+    (
+        "attention",
+        lambda a: {"row_offsets": ints([0, 1, 3])},
+        "q needs shape [1, heads, total rows, D] with row_offsets",
+    ),
     ("attention", lambda a: {"parents": ints([[-1, 0, 0]] * 2), "causal": False}, "parents needs causal=True"),
     ("attention", lambda a: {"workspace": torch.ones(1 << 16)}, "workspace needs dtype uint8, got float32"),
-    ("attention", lambda a: {"workspace": torch.ones(1 << 20, dtype=torch.uint8)[1:]}, "workspace needs 16-byte alignment"),
+    (
+        "attention",
+        lambda a: {"workspace": torch.ones(1 << 20, dtype=torch.uint8)[1:]},
+        "workspace needs 16-byte alignment",
+    ),
     ("merge_attention", lambda a: {"lses": a["lses"] * 2}, "lses needs 1 parts like outs, got 2"),
     ("merge_attention", lambda a: {"outs": a["outs"] * 33}, "outs needs 1 to 32 parts, got 33"),
     ("kv_write", lambda a: {"positions": None}, "needs positions or slots, got neither"),
     ("kv_write", lambda a: {"slots": ints([[0] * 3] * 2)}, "needs positions or slots, got both"),
     ("kv_write", lambda a: {"k": a["k"].half()}, "k needs dtype float32, got float16"),
     ("kv_write", lambda a: {"positions": ints([[0, 1]])}, "positions needs shape [2] or [2, 3], got [1, 2]"),
-    ("kv_write", lambda a: {"v_cache": a["k_cache"]}, "k_cache is written, so it needs memory of its own, but it overlaps v_cache"),
+    (
+        "kv_write",
+        lambda a: {"v_cache": a["k_cache"]},
+        "k_cache is written, so it needs memory of its own, but it overlaps v_cache",
+    ),
     ("kv_accept", lambda a: {"path": ints([0, 1])}, "path needs shape [2, any], got [2]"),
     ("linear", lambda a: {"weight": torch.randn(5, 15)}, "weight needs shape [any, 16], got [5, 15]"),
     ("linear", lambda a: {"weight": torch.randn(16, 5).T}, "weight needs stride 1 in its last dimension, got 5"),
@@ -79,12 +107,20 @@ BAD_CALLS = [
     ("embed", lambda a: {"ids": ints([1, 2, 3], torch.int16)}, "ids needs dtype int32 or int64"),
     ("embed", lambda a: {"out": a["out"][:2]}, "out needs shape [3, 16], got [2, 16]"),
     ("rmsnorm", lambda a: {"eps": -1.0}, "eps needs to be finite and not negative, got -1"),
-    ("rmsnorm", lambda a: {"x": a["out"][:2], "out": a["out"][1:]}, "out is written, so it needs memory of its own, but it overlaps x"),
-    ("add_rmsnorm", lambda a: {"residual": a["out"]}, "out is written, so it needs memory of its own, but it overlaps residual"),
+    (
+        "rmsnorm",
+        lambda a: {"x": a["out"][:2], "out": a["out"][1:]},
+        "out is written, so it needs memory of its own, but it overlaps x",
+    ),
+    (
+        "add_rmsnorm",
+        lambda a: {"residual": a["out"]},
+        "out is written, so it needs memory of its own, but it overlaps residual",
+    ),
     ("gated_silu", lambda a: {"up": a["up"][:1]}, "up needs shape [3, 16], got [1, 16]"),
     ("rope", lambda a: {"inv_freq": torch.ones(9)}, "inv_freq's length needs to be at most 8, got 9"),
     ("rope", lambda a: {"inv_freq": a["inv_freq"].bfloat16()}, "inv_freq needs dtype float32, got bfloat16"),
-]  # fmt: skip
+]
 
 # Values that kernels bound, and that SAMEBITS_CHECK=1 refuses.
 BAD_VALUES = [
@@ -92,13 +128,21 @@ BAD_VALUES = [
     ("attention", lambda a: {"block_table": ints([[0], [2]])}, "block_table needs values from 0 to 1, got 2"),
     ("attention", lambda a: {"key_starts": ints([0, 9])}, "key_starts needs values from"),
     ("attention", lambda a: {"parents": ints([[-1, 1, 0]] * 2)}, "parents needs values from -1 to 0, got 1"),
-    ("attention", lambda a: {"q": a["q"][:1], "out": a["out"][:1], "row_offsets": ints([0, 3, 2])}, "row_offsets needs values from 3 to 3, got 2"),
+    (
+        "attention",
+        lambda a: {"q": a["q"][:1], "out": a["out"][:1], "row_offsets": ints([0, 3, 2])},
+        "row_offsets needs values from 3 to 3, got 2",
+    ),
     ("kv_write", lambda a: {"positions": ints([0, 6])}, "positions needs values from 0 to 7, got 8"),
-    ("kv_write", lambda a: {"positions": None, "slots": ints([[0, 1, 16]] * 2)}, "slots needs values from 0 to 15, got 16"),
+    (
+        "kv_write",
+        lambda a: {"positions": None, "slots": ints([[0, 1, 16]] * 2)},
+        "slots needs values from 0 to 15, got 16",
+    ),
     ("kv_write", lambda a: {"block_table": ints([[0], [-1]])}, "block_table needs values from 0 to 1, got -1"),
     ("kv_accept", lambda a: {"path": ints([[2, 1], [0, 1]])}, "path needs values from 3 to 7, got 1"),
     ("embed", lambda a: {"ids": ints([1, 5, 3])}, "ids needs values from 0 to 4, got 5"),
-]  # fmt: skip
+]
 
 
 def check_refused(op, change, message):
@@ -125,6 +169,28 @@ def test_bad_values_are_errors_only_on_request(device, monkeypatch, op, change, 
     arguments = check_refused(op, change, message)
     monkeypatch.setenv("SAMEBITS_CHECK", "0")
     getattr(samebits, op)(**arguments)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_garbage_indices_touch_nothing_outside_the_tensors(device, dtype, seed):
+    def garbage(*shape):
+        return torch.randint(-(2**40), 2**40, shape) >> torch.randint(10, 42, shape)
+
+    def guarded(tensor):
+        buffers.append(tensor.new_full((3, *tensor.shape), 7))
+        return buffers[-1][1].copy_(tensor)
+
+    torch.manual_seed(seed)
+    buffers = []
+    case = random_case(dtype, [300, 67], [3, 4]).paged(16).map_tokens(guarded)
+    out, rows, table = guarded(case.q), case.q[:, :2], garbage(2, 20)
+    samebits.kv_write(case.k, case.v, rows, rows, garbage(2), block_table=table, row_offsets=garbage(3))
+    samebits.kv_accept(case.k, case.v, garbage(2), garbage(2, 4), block_table=table)
+    for tree in (case, case.with_options(parents=garbage(1, 7))):
+        for schedule in tree.schedules():
+            indices = {"block_table": table, "row_offsets": garbage(3), "key_starts": garbage(2)}
+            samebits.attention(case.q, case.k, case.v, garbage(2), out=out, schedule=schedule, **tree.options | indices)
+    assert all((buffer[::2] == 7).all() for buffer in buffers)
 
 
 def test_a_padded_graph_batch_is_no_error(device, dtype, monkeypatch):

@@ -57,20 +57,20 @@ __global__ void __launch_bounds__(S::kThreads, 2)
     if (!early) wait_for_earlier_kernels();
     WorkItem item = find_work_item(p, S::kRows, shared.scratch(), first_wave && !early ? &shared.guess : nullptr);
     if (early) item = as_thread_0_saw(item, shared.guess);
-    if (item.unit.sequence.tree) {
-      if (early) continue;
-      load_paths(p, item.unit.sequence, shared);
+    if (early && (item.unit.count == 0 || item.unit.sequence.tree)) continue;
+    if (item.unit.count == 0) {
+      write_directory(p, item);
+      break;
     }
+    if (item.unit.sequence.tree) load_paths(p, item.unit.sequence, shared);
     const Pass first_pass = pass_for(p, item, item.unit, shared.paths);
     if (early) {
-      if (item.unit.count == 0) continue;
-      if (side >= 0)
-        DecodeLoader<S>(p, maps, first_pass, shared, side).prefetch(kPrefetchBytes / (2 * S::kPanels * S::kPanelBytes));
+      constexpr int kSteps = kPrefetchBytes / (2 * S::kPanels * S::kPanelBytes);
+      if (side >= 0) DecodeLoader<S>(p, maps, first_pass, shared, side).prefetch(kSteps);
       if (p.launch.schedule != AttentionSchedule::kSplit) continue;
       wait_for_earlier_kernels();
     }
     write_directory(p, item);
-    if (item.unit.count == 0) break;
 
     bool guessed_wrong = false;
     for_each_pass(p, item, first_pass, shared.pass, shared.paths, [&](const Pass& pass) {
@@ -97,11 +97,8 @@ void launch_decode_instance(const Backend& backend, const AttentionParams& p) {
   using Shared = DecodeShared<S>;
   static_assert(Shared::bytes(1) <= kAttentionSharedBytes && S::kPanelBytes >= kMaxBalancedUnits * sizeof(int));
   int stages = S::kMaxStages;
-  while (Shared::bytes(stages) > p.launch.shared_bytes) --stages;
-  // Blocks that could each have an SM ask for more than half of one. Otherwise a kernel that starts early packs them
-  // onto whichever SMs have room, and the crowded ones set its time.
-  const bool spread = p.launch.blocks <= backend.sm_count && p.launch.resident_blocks > backend.sm_count;
-  const int shared_bytes = spread ? p.launch.shared_bytes + 1024 : Shared::bytes(stages);
+  while (Shared::bytes(stages) > p.launch.max_shared_bytes) --stages;
+  const int shared_bytes = greater(Shared::bytes(stages), p.launch.min_shared_bytes);
   // With no sequences there are no blocks, yet there may be unowned rows to clear.
   launch_kernel<decode_kernel<S>>("attention", backend,
                                   {greater(p.launch.blocks, 1), S::kThreads, shared_bytes, Carveout::kLargest}, p,

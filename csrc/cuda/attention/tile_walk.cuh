@@ -19,7 +19,7 @@ struct Pass {
   int tree_tile;
   int first_node, last_node;
 
-  // `paths` holds path_mask() of each of a tree's nodes.
+  // `rows` must not be empty. `paths` holds path_mask() of each of a tree's nodes.
   SAMEBITS_DEVICE Pass(const AttentionParams& p, const Unit& rows, int head, int begin, int end, const uint64_t* paths)
       : unit(rows),
         kv_head(head),

@@ -65,8 +65,15 @@ class _TensorSource:
         for name in names:
             if name not in self._state or self._state[name].is_meta:
                 raise ValueError(f"the model has no tensor {name}; merge adapters and load offloaded weights first")
-        parts = [self._state.pop(name).to(self._device, self._dtype) for name in names]
-        return torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
+        parts = [self._state.pop(name) for name in names]
+        if len(parts) == 1:
+            return parts[0].to(self._device, self._dtype).contiguous()
+        # Copied straight into place: parts made and freed on the device would leave holes in its allocator.
+        sizes = [len(part) for part in parts]
+        joined = torch.empty((sum(sizes), *parts[0].shape[1:]), device=self._device, dtype=self._dtype)
+        for target, part in zip(joined.split(sizes), parts, strict=True):
+            target.copy_(part)
+        return joined
 
     def take_optional(self, *names: str) -> Tensor | None:
         return self.take(*names) if names[0] in self._state else None

@@ -30,18 +30,16 @@ def uniform(batch: int, rows: int, keys: int, **heads: int) -> Shape:
     return Shape((keys,) * batch, rows, **heads)
 
 
+# (batch, keys): target
+DECODE = {
+    (1, 1024): 0.70, (1, 8192): 0.82, (1, 32768): 0.94, (1, 131072): 1.0,
+    (8, 8192): 0.99, (64, 1024): 0.99, (64, 8192): 1.0, (256, 2048): 1.0,
+}  # fmt: skip
+VERIFY = {(1, 1024): 0.65, (1, 8192): 0.80, (1, 32768): 0.92, (8, 8192): 0.96, (64, 8192): 0.97}
+
 CASES = [
-    *(
-        Case("decode", uniform(batch, 1, keys), target)
-        for batch, keys, target in [
-            (1, 1024, 0.70), (1, 8192, 0.82), (1, 32768, 0.94), (1, 131072, 1.0),
-            (8, 8192, 0.99), (64, 1024, 0.99), (64, 8192, 1.0), (256, 2048, 1.0),
-        ]
-    ),
-    *(
-        Case("verify", uniform(batch, 8, keys), target)
-        for batch, keys, target in [(1, 1024, 0.65), (1, 8192, 0.80), (1, 32768, 0.92), (8, 8192, 0.96), (64, 8192, 0.97)]
-    ),
+    *(Case("decode", uniform(batch, 1, keys), target) for (batch, keys), target in DECODE.items()),
+    *(Case("verify", uniform(batch, 8, keys), target) for (batch, keys), target in VERIFY.items()),
     Case("skewed", Shape((65536,) + (512,) * 63), 1.0, peers=["flashinfer"]),
     *(
         Case("heads", uniform(batch, 1, 8192, **heads), 1.0)
@@ -51,7 +49,7 @@ CASES = [
     Case("few heads", uniform(1, 1, 131072, q_heads=4, kv_heads=1), 1.0, lanes=128),
     Case("few heads", uniform(1, 1, 131072, q_heads=8, kv_heads=2), 1.0, lanes=64),
     Case("prefill", uniform(1, 2048, 2048), 1.5, peers=["cudnn", "flash"]),
-]  # fmt: skip
+]
 
 
 class Inputs:

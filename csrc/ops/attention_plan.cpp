@@ -103,8 +103,10 @@ class Planner {
   AttentionLaunch launch(Schedule schedule) const {
     const int tile = schedule == Schedule::kPrefill ? kPrefillRowTile : row_tile();
     int64_t blocks = units(tile) * p_.kv_heads, slots = 0;
-    // One block can draw an SM's share of the memory's bandwidth, and fewer blocks leave fewer partials.
-    const bool one_an_sm = blocks * (schedule == Schedule::kSplit ? lanes_ : 1) <= facts_.sm_count;
+    // One block can draw an SM's share of the memory's bandwidth, and fewer blocks leave fewer partials. With a float8
+    // or float32 cache a block's time is arithmetic, so balancing still aims to fill each SM.
+    const bool one_an_sm = blocks * (schedule == Schedule::kSplit ? lanes_ : 1) <= facts_.sm_count &&
+                           (schedule != Schedule::kBalanced || element_bytes(p_.cache_dtype) == 2);
     const int resident = one_an_sm ? facts_.sm_count : resident_;
     if (schedule == Schedule::kSplit) {
       slots = units(tile);

@@ -37,7 +37,7 @@ class _Graph(NamedTuple):
 
 @cache
 def _capture_stream(device: torch.device) -> "torch.cuda.Stream":
-    """One for each GPU: torch's default is on whichever GPU captured first, and memory is reused only within a stream."""
+    """One for each GPU: torch's default stays on the first GPU, and memory is reused only within a stream."""
     return torch.cuda.Stream(device)
 
 

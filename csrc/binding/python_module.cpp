@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "samebits/attention.h"
+#include "samebits/candidate_head.h"
 #include "samebits/device.h"
 
 namespace py = pybind11;
@@ -90,10 +91,49 @@ void bind_attention(py::module_& module) {
              });
 }
 
+void bind_candidate_head(py::module_& module) {
+  py::class_<CandidateHeadBucket>(module, "CandidateHeadBucket", "How a pass of up to `rows` rows would run.")
+      .def_readonly("rows", &CandidateHeadBucket::rows)
+      .def_readonly("blocks", &CandidateHeadBucket::blocks)
+      .def_readonly("slab", &CandidateHeadBucket::slab)
+      .def_readonly("tile_rows", &CandidateHeadBucket::tile_rows)
+      .def_readonly("stages", &CandidateHeadBucket::stages)
+      .def_readonly("capacity", &CandidateHeadBucket::capacity)
+      .def_readonly("leaders", &CandidateHeadBucket::leaders)
+      .def_readonly("pilot_tiles", &CandidateHeadBucket::pilot_tiles)
+      .def_readonly("shared_bytes", &CandidateHeadBucket::shared_bytes)
+      .def_readonly("cluster_blocks", &CandidateHeadBucket::cluster_blocks)
+      .def_readonly("clusters_per_wave", &CandidateHeadBucket::clusters_per_wave)
+      .def_readonly("workspace_bytes", &CandidateHeadBucket::workspace_bytes)
+      .def("__repr__", &repr_from_properties);
+  py::class_<CandidateHeadPlan>(module, "CandidateHeadPlan", "How candidate_head would run, and its workspace.")
+      .def_readonly("rows_per_pass", &CandidateHeadPlan::rows_per_pass)
+      .def_readonly("tile_columns", &CandidateHeadPlan::tile_columns)
+      .def_readonly("projection_splits", &CandidateHeadPlan::projection_splits)
+      .def_readonly("dependent_launch", &CandidateHeadPlan::dependent_launch)
+      .def_readonly("evict_first", &CandidateHeadPlan::evict_first)
+      .def_readonly("rescore_shared_bytes", &CandidateHeadPlan::rescore_shared_bytes)
+      .def_readonly("rescore_blocks_per_wave", &CandidateHeadPlan::rescore_blocks_per_wave)
+      .def_readonly("buckets", &CandidateHeadPlan::buckets)
+      .def_readonly("workspace_bytes", &CandidateHeadPlan::workspace_bytes)
+      .def_readonly("preferred_workspace_bytes", &CandidateHeadPlan::preferred_workspace_bytes)
+      .def_readonly("min_workspace_bytes", &CandidateHeadPlan::min_workspace_bytes)
+      .def("__repr__", &repr_from_properties);
+  module.def("plan_candidate_head",
+             [](const DeviceFacts& facts, int64_t max_rows, int64_t hidden_size, int64_t vocab_size,
+                std::optional<int64_t> rank, int64_t candidates, const std::string& dtype, const std::string& up_dtype,
+                std::optional<int64_t> workspace_limit) {
+               return plan_candidate_head({max_rows, hidden_size, vocab_size, rank, candidates, dtype_named(dtype),
+                                           dtype_named(up_dtype), workspace_limit},
+                                          facts);
+             });
+}
+
 }  // namespace
 }  // namespace samebits::binding
 
 PYBIND11_MODULE(_host, module) {
   samebits::binding::bind_device(module);
   samebits::binding::bind_attention(module);
+  samebits::binding::bind_candidate_head(module);
 }

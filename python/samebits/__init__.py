@@ -5,12 +5,15 @@ from importlib.metadata import PackageNotFoundError, version
 from samebits import reference
 from samebits._attention import attention, merge_attention, plan_attention
 from samebits._cache import kv_accept, kv_write
+from samebits._candidate_head import candidate_head, plan_candidate_head
 from samebits._device import built_architectures, cpu_isa, device_facts
-from samebits._host import AttentionPlan, DeviceFacts
+from samebits._host import AttentionPlan, CandidateHeadBucket, CandidateHeadPlan, DeviceFacts
 from samebits._linear import linear
+from samebits._quantize import quantize_up
 from samebits._rows import add_rmsnorm, embed, gated_silu, rmsnorm, rope
 from samebits._sampling import RowPick, select
 from samebits.decoder import Decoder, Generation
+from samebits.factors import CandidateHead, Factors, Recall, factorize, fit_factors, measure_recall
 
 try:
     __version__ = version("samebits")
@@ -19,22 +22,33 @@ except PackageNotFoundError:  # imported from a source tree
 
 __all__ = [
     "AttentionPlan",
+    "CandidateHead",
+    "CandidateHeadBucket",
+    "CandidateHeadPlan",
     "Decoder",
     "DeviceFacts",
+    "Factors",
     "Generation",
+    "Recall",
     "RowPick",
     "add_rmsnorm",
     "attention",
     "built_architectures",
+    "candidate_head",
     "cpu_isa",
     "device_facts",
     "embed",
+    "factorize",
+    "fit_factors",
     "gated_silu",
     "kv_accept",
     "kv_write",
     "linear",
+    "measure_recall",
     "merge_attention",
     "plan_attention",
+    "plan_candidate_head",
+    "quantize_up",
     "reference",
     "rmsnorm",
     "rope",

@@ -32,6 +32,33 @@ class AttentionPlan:
     bytes_moved: float
     estimated_us: float
 
+class CandidateHeadBucket:
+    rows: int
+    blocks: int
+    slab: int
+    tile_rows: int
+    stages: int
+    capacity: int
+    leaders: int
+    pilot_tiles: int
+    shared_bytes: int
+    cluster_blocks: int
+    clusters_per_wave: int
+    workspace_bytes: int
+
+class CandidateHeadPlan:
+    rows_per_pass: int
+    tile_columns: int
+    projection_splits: int
+    dependent_launch: bool
+    evict_first: bool
+    rescore_shared_bytes: int
+    rescore_blocks_per_wave: int
+    buckets: list[CandidateHeadBucket]
+    workspace_bytes: int
+    preferred_workspace_bytes: int
+    min_workspace_bytes: int
+
 def cpu_facts() -> DeviceFacts: ...
 def cuda_facts(index: int, /) -> DeviceFacts: ...
 def why_unsupported(facts: DeviceFacts, /) -> str: ...
@@ -57,3 +84,15 @@ def plan_attention(
     schedule: str | None,
     /,
 ) -> AttentionPlan: ...
+def plan_candidate_head(
+    facts: DeviceFacts,
+    max_rows: int,
+    hidden_size: int,
+    vocab_size: int,
+    rank: int | None,
+    num_candidates: int,
+    dtype: str,
+    up_dtype: str,
+    workspace_limit: int | None,
+    /,
+) -> CandidateHeadPlan: ...

@@ -20,6 +20,7 @@ struct Grid {
   int threads;
   int shared_bytes = 0;
   Carveout carveout = Carveout::kAsNeeded;
+  int cluster_blocks = 1;  // more needs SM90
 };
 
 // Lets `kernel` use all the shared memory that the device allows a block.
@@ -29,7 +30,7 @@ void raise_shared_limit(const char* op, const void* kernel, int device, Carveout
 template <auto kernel, class... Arguments>
 void launch_kernel(const char* op, const Backend& backend, Grid grid, const Arguments&... arguments) {
   if (grid.blocks == 0) return;
-  if (grid.shared_bytes > 0) {
+  if (grid.shared_bytes > 0 || grid.carveout == Carveout::kLargest) {
     static std::atomic<uint64_t> prepared_devices{0};
     const uint64_t bit = backend.device < 64 ? uint64_t{1} << backend.device : 0;
     if (!(prepared_devices & bit)) {
@@ -37,16 +38,18 @@ void launch_kernel(const char* op, const Backend& backend, Grid grid, const Argu
       prepared_devices |= bit;
     }
   }
-  cudaLaunchAttribute dependent{};
-  dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  dependent.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(backend.stream);
-  config.attrs = &dependent;
-  config.numAttrs = backend.dependent_launch ? 1 : 0;
+  config.attrs = attributes;
+  config.numAttrs = grid.cluster_blocks > 1 ? 2 : backend.dependent_launch ? 1 : 0;
   check(op,
         grid.blocks > INT32_MAX ? cudaErrorInvalidConfiguration : cudaLaunchKernelEx(&config, kernel, arguments...));
 }

@@ -59,7 +59,7 @@ SAMEBITS_DEVICE void prefetch_to_l2(const void* source, int bytes) {
 #endif
 }
 
-// Copies 4 or 16 bytes; or, with `zeros`, writes zeros and does not read `source`.
+// Copies 4, 8 or 16 bytes; or, with `zeros`, writes zeros and does not read `source`.
 template <int kBytes>
 SAMEBITS_DEVICE void copy_async(uint32_t target, const void* source, bool zeros = false) {
 #define SAMEBITS_COPY(cache)                                                   \

@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Sequence
 
 from samebits import __version__
-from samebits.cli import generate
+from samebits.cli import factorize, generate
 
-_COMMANDS = {"generate": generate}
+_COMMANDS = {"generate": generate, "factorize": factorize}
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from samebits._library import dtype_name
+from samebits.cli.options import positive
 from samebits.cli.streaming import TextStream
 from samebits.decoder import Decoder
 from samebits.decoder.decoder import DTYPES
@@ -19,18 +20,12 @@ Trace = list[tuple[int, bytes]]
 """Each token, and a digest of the logits that chose it."""
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"needs an integer of 1 or more, got {text}")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name or a folder")
     parser.add_argument("prompt", help="put into the model's chat template, if it has one")
-    parser.add_argument("--max-new-tokens", type=_positive, default=128, metavar="N", help="default: %(default)s")
+    parser.add_argument("--max-new-tokens", type=positive, default=128, metavar="N", help="default: %(default)s")
     parser.add_argument("--draft", choices=["ngram"], help="guess tokens from the text so far, and verify them")
-    parser.add_argument("--draft-tokens", type=_positive, default=4, metavar="N", help="default: %(default)s")
+    parser.add_argument("--draft-tokens", type=positive, default=4, metavar="N", help="default: %(default)s")
     parser.add_argument("--device", help="cpu, cuda or cuda:N; default: the GPU, if there is one")
     parser.add_argument("--dtype", choices=DTYPES, help="default: the checkpoint's")
     parser.add_argument(

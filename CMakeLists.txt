@@ -31,15 +31,21 @@ file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/kernels/*.cpp)
 add_library(samebits SHARED ${op_sources} ${cpu_sources})
 target_link_options(samebits PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 
-set(with_avx2 0)
+# Compiles the CPU kernels once more. The linker keeps the first copy of an inline function that several objects emit,
+# so the instruction sets must be added from the oldest to the newest.
+function(samebits_add_isa name)
+  add_library(cpu_${name} OBJECT ${cpu_sources})
+  target_compile_definitions(cpu_${name} PRIVATE SAMEBITS_ISA_${name})
+  target_compile_options(cpu_${name} PRIVATE -mavx2 -mfma -mf16c ${ARGN})
+  target_link_libraries(samebits PRIVATE $<TARGET_OBJECTS:cpu_${name}>)
+  add_dependencies(samebits cpu_${name})
+endfunction()
+
+set(for_x86 0)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(with_avx2 1)
-  add_library(cpu_avx2 OBJECT ${cpu_sources})
-  target_compile_definitions(cpu_avx2 PRIVATE SAMEBITS_ISA_AVX2)
-  target_compile_options(cpu_avx2 PRIVATE -mavx2 -mfma -mf16c)
-  # Linked after the portable objects, so that theirs is the copy kept of any inline function that both emit.
-  target_link_libraries(samebits PRIVATE $<TARGET_OBJECTS:cpu_avx2>)
-  add_dependencies(samebits cpu_avx2)
+  set(for_x86 1)
+  samebits_add_isa(AVX2)
+  samebits_add_isa(AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 endif()
 
 if(with_cuda)
@@ -47,7 +53,7 @@ if(with_cuda)
   samebits_add_cuda_sources(samebits ${cuda_sources})
 endif()
 
-target_compile_definitions(samebits PRIVATE SAMEBITS_WITH_CUDA=${with_cuda} SAMEBITS_WITH_AVX2=${with_avx2})
+target_compile_definitions(samebits PRIVATE SAMEBITS_WITH_CUDA=${with_cuda} SAMEBITS_FOR_X86=${for_x86})
 set_source_files_properties(csrc/ops/device.cpp PROPERTIES
                             COMPILE_DEFINITIONS "SAMEBITS_CUDA_ARCHITECTURES=\"${cuda_architectures}\"")
 install(TARGETS samebits LIBRARY DESTINATION .)

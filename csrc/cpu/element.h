@@ -68,6 +68,29 @@ SAMEBITS_INLINE float widen(Float8 value) {
   return float_of(magnitude == 0x7F ? kNanBits : sign | bits_of(MiniFloat<3, 7>::decode(magnitude)));
 }
 
+SAMEBITS_INLINE float widen(int8_t value) { return value; }
+
+// The next three serve registers of any width.
+
+template <class Bits, class Floats>
+SAMEBITS_INLINE Floats with_one_nan(Floats values) {
+  return values == values ? values : (Floats)(Bits{} + kNanBits);
+}
+
+template <class Bits>
+SAMEBITS_INLINE Bits round_to_bfloat16(Bits bits) {
+  return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+// Moved up 7 bits, a sign-extended e4m3 is the float16 that is 256 times smaller, but for a copy of the sign at the top
+// of the exponent. Adding one to the magnitude flips that bit for NaN alone.
+inline constexpr float kFloat8OverFloat16 = 256;
+template <class Halves>
+SAMEBITS_INLINE Halves float8_as_float16(Halves extended) {
+  const Halves moved = extended << 7;
+  return moved ^ ((moved + 0x80) & 0x4000);
+}
+
 // Rounds to nearest even. Every NaN becomes one pattern. Float8 saturates.
 template <class T>
 SAMEBITS_INLINE T narrow(float value) {
@@ -76,7 +99,7 @@ SAMEBITS_INLINE T narrow(float value) {
   if constexpr (std::is_same_v<T, float>) {
     return float_of(bits);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    return {static_cast<uint16_t>((bits + 0x7FFF + (bits >> 16 & 1)) >> 16)};
+    return {static_cast<uint16_t>(round_to_bfloat16(bits))};
   } else if constexpr (std::is_same_v<T, Float16>) {
     if (bits == kNanBits) return {0x7E00};
     return {static_cast<uint16_t>(sign >> 16 | lesser(MiniFloat<10, 15>::encode(magnitude), 0x7C00u))};

@@ -1,23 +1,39 @@
 #pragma once
 
+#include <atomic>
+
+#include "params/views.h"
 #include "samebits/context.h"
 
 namespace samebits::cpu {
 
-// Below about this many multiply-adds, waking the pool costs more than it saves.
-inline constexpr double kWorkWorthThreads = 32768;
+// Work is counted in multiply-adds of the tiled kernels. An element of a row-wise op takes about this many.
+inline constexpr double kElementWork = 8;
+// Less than this is not worth waking a thread for: a few microseconds.
+inline constexpr double kWorkWorthAThread = 65536;
 
-// Calls body(i) for each i in [0, count), each costing about `work` multiply-adds.
+inline int threads_for(const Context& context, double work) {
+  if (!context.parallel_for) return 1;
+  return static_cast<int>(greater(lesser<double>(context.threads, work / kWorkWorthAThread), 1.0));
+}
+
+// Calls body(i) for each i in [0, count), each costing about `work`. A thread takes the next run when it has finished
+// its last, so neither uneven tasks nor a slow core hold up the rest.
 template <class Body>
 void parallel_for(const Context& context, int64_t count, double work, Body body) {
-  const Context::Task task = [](int64_t begin, int64_t end, void* state) {
-    for (int64_t i = begin; i < end; ++i) (*static_cast<Body*>(state))(i);
+  const int64_t threads = lesser<int64_t>(threads_for(context, work * count), count);
+  struct Queue {
+    Body& body;
+    int64_t count, run;
+    alignas(64) std::atomic<int64_t> next;
+  } queue{body, count, threads > 1 ? 1 + static_cast<int64_t>(kWorkWorthAThread / 2 / work) : count, 0};
+  const Context::Task drain = [](int64_t, int64_t, void* state) {
+    Queue& q = *static_cast<Queue*>(state);
+    for (int64_t first; (first = q.next.fetch_add(q.run, std::memory_order_relaxed)) < q.count;) {
+      for (int64_t i = first; i < lesser(first + q.run, q.count); ++i) q.body(i);
+    }
   };
-  if (context.parallel_for && context.threads > 1 && count > 1 && work * count >= kWorkWorthThreads) {
-    context.parallel_for(count, task, &body);
-  } else {
-    task(0, count, &body);
-  }
+  threads > 1 ? context.parallel_for(threads, drain, &queue) : drain(0, 1, &queue);
 }
 
 }  // namespace samebits::cpu

@@ -104,10 +104,11 @@ class Call {
       if constexpr (kBuiltWithCuda) {
         launch(cuda::Backend{context_.stream, device_.index, facts().sm_count, target_->code.sm >= 90}, params);
       }
-    } else if (cpu_isa() == cpu::Isa::kAvx2) {
-      if constexpr (kBuiltWithAvx2) launch(cpu::Backend<cpu::Isa::kAvx2>{context_}, params);
-    } else {
+    } else if (const cpu::Isa isa = cpu_isa(); isa == cpu::Isa::kPortable) {
       launch(cpu::Backend<cpu::Isa::kPortable>{context_}, params);
+    } else if constexpr (kBuiltForX86) {
+      isa == cpu::Isa::kAvx2 ? launch(cpu::Backend<cpu::Isa::kAvx2>{context_}, params)
+                             : launch(cpu::Backend<cpu::Isa::kAvx512>{context_}, params);
     }
   }
 

@@ -23,12 +23,18 @@ DeviceFacts cpu_facts() {
   return facts;
 }
 
-bool cpu_has_avx2() {
-#if SAMEBITS_WITH_AVX2
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // every such processor has F16C
-#else
-  return false;
+constexpr const char* kIsaNames[] = {"portable", "avx2", "avx512"};  // in the order of the enum
+
+// A processor that has one instruction set has those before it. The checks include the system's support.
+cpu::Isa widest_isa() {
+#if SAMEBITS_FOR_X86
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // every such processor has F16C
+    const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return has_avx512 ? cpu::Isa::kAvx512 : cpu::Isa::kAvx2;
+  }
 #endif
+  return cpu::Isa::kPortable;
 }
 
 }  // namespace
@@ -75,14 +81,17 @@ const Target& target_of(Device device) {
 const DeviceFacts& device_facts(Device device) { return target_of(device).facts; }
 
 cpu::Isa cpu_isa() {
-  static const bool has_avx2 = cpu_has_avx2();
+  static const cpu::Isa widest = widest_isa();
   const char* forced = std::getenv("SAMEBITS_CPU_ISA");
-  if (!forced || !*forced) return has_avx2 ? cpu::Isa::kAvx2 : cpu::Isa::kPortable;
-  if (forced == std::string_view("portable")) return cpu::Isa::kPortable;
-  if (forced == std::string_view("avx2") && has_avx2) return cpu::Isa::kAvx2;
-  throw Error(join_text("SAMEBITS_CPU_ISA needs to be portable", has_avx2 ? " or avx2" : "", " here, got ", forced));
+  if (!forced || !*forced) return widest;
+  std::string names;
+  for (int isa = 0; isa <= static_cast<int>(widest); ++isa) {
+    if (forced == std::string_view(kIsaNames[isa])) return static_cast<cpu::Isa>(isa);
+    names.append(isa ? " or " : "").append(kIsaNames[isa]);
+  }
+  throw Error(join_text("SAMEBITS_CPU_ISA needs to be ", names, " here, got ", forced));
 }
 
-const char* cpu_isa_name() { return cpu_isa() == cpu::Isa::kAvx2 ? "avx2" : "portable"; }
+const char* cpu_isa_name() { return kIsaNames[static_cast<int>(cpu_isa())]; }
 
 }  // namespace samebits

@@ -9,7 +9,7 @@
 namespace samebits {
 
 inline constexpr bool kBuiltWithCuda = SAMEBITS_WITH_CUDA;
-inline constexpr bool kBuiltWithAvx2 = SAMEBITS_WITH_AVX2;
+inline constexpr bool kBuiltForX86 = SAMEBITS_FOR_X86;
 
 // The built code that the driver picks for a device.
 struct DeviceCode {

@@ -26,7 +26,7 @@ void copy_to_host(void* host, const void* device, int64_t bytes, void* stream); 
 
 namespace cpu {
 
-enum class Isa { kPortable, kAvx2 };
+enum class Isa { kPortable, kAvx2, kAvx512 };
 
 template <Isa>
 struct Backend {

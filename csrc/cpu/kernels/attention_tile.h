@@ -1,134 +1,137 @@
-// One step of the CPU's attention: up to four rows that see the same keys of one tile. Scores stay on the stack.
+// One lane's online softmax, for a block of rows and a tile of keys at a time. Scores never leave the block.
 //
-// Order of sums: a dot product sends column c to lane c % 16 of a chain of fused multiply-adds, then sums the lanes.
-// Weights are summed the same way by key. Each value column is one chain over the tile's visible keys, ascending,
-// which starts at zero and is then added to the rescaled state.
+// Order of sums: products.h has those of the scores and of the values. A row's weights go to lane key % 16 of a Vec,
+// which is rescaled from tile to tile and summed at the end of the chain.
 #pragma once
 
+#include <algorithm>
+
+#include "cpu/kernels/products.h"
 #include "cpu/kernels/softmax.h"
 
 namespace samebits::cpu {
 inline namespace SAMEBITS_ISA {
 
-inline constexpr int kRowsAtOnce = 4;
+static_assert(kKeyTile == kPanel && kMaxHeadDim * sizeof(float) <= sizeof(TotalsRow));
 
-struct QueryRow {
-  alignas(64) float q[kMaxHeadDim];
-  SoftmaxRow chain;
-  int position;
-  float slope;  // in base 2
+// What a page outside the pool reads as.
+alignas(64) inline constexpr WideRow kZeroRow = {};
+
+// The addresses of a tile's keys or values. Those of unseen keys are only prefetched.
+struct TileRows {
+  const void* rows[kKeyTile];
+
+  TileRows() { std::fill_n(rows, kKeyTile, kZeroRow); }
+
+  template <class Stored>
+  SAMEBITS_INLINE void point(int key, int count, const Stored* first, int64_t stride) {
+    for (int i = 0; i < count; ++i) rows[key + i] = first + i * stride;
+  }
 };
 
-template <class Stored>
-struct KeyTile {
-  int position;    // of key 0
-  int begin, end;  // the keys that the rows see; no other entry is used
-  const Stored* k[kKeyTile];
-  const Stored* v[kKeyTile];
-  float score_scale[kKeyTile], value_scale[kKeyTile];
+struct TileScales {
+  alignas(64) PanelRow of_key = {};
+
+  SAMEBITS_INLINE void gather(int key, int count, const float* first, int64_t stride, float factor) {
+    for (int i = 0; i < count; ++i) of_key[key + i] = factor * first[i * stride];
+  }
 };
 
-using TileScores = float[kKeyTile];
+class RowBlock {
+ public:
+  RowBlock(int rows, int value_dim) : rows_(rows), value_dim_(value_dim) {
+    std::memset(scores_, 0, rows * sizeof *scores_);
+  }
 
-template <int kRows, class Stored>
-SAMEBITS_INLINE void score_keys(const QueryRow* rows, const KeyTile<Stored>& tile, int head_dim, TileScores* scores) {
-  constexpr int kKeys = kRowsAtOnce / kRows;  // so that there are enough chains to hide their latency
-  for (int key = tile.begin; key < tile.end; key += kKeys) {
-    Vec dots[kRows * kKeys];
-    const Stored* k[kKeys];
-#pragma GCC unroll 4
-    for (Vec& dot : dots) dot = splat(0);
-#pragma GCC unroll 4
-    for (int j = 0; j < kKeys; ++j) k[j] = tile.k[lesser(key + j, tile.end - 1)];
-    const auto step = [&](int i, int count) {
-#pragma GCC unroll 4
-      for (int j = 0; j < kKeys; ++j) {
-        __builtin_prefetch(tile.v[lesser(key + j, tile.end - 1)] + i);
-        const Vec column = load_first(k[j] + i, count);
-#pragma GCC unroll 4
-        for (int r = 0; r < kRows; ++r) dots[j * kRows + r] = fma(column, load(rows[r].q + i), dots[j * kRows + r]);
+  float* query(int row) { return q_[row]; }
+
+  void start_chain() {
+    for (int r = 0; r < rows_; ++r) {
+      for (int i = 0; i < value_dim_; i += kVec) spill(values_[r] + i, splat(0));
+      spill(sums_[r], splat(0));
+    }
+    std::fill_n(max_, kCpuRowTile, -INFINITY);
+  }
+
+  Partial chain(int row) const { return {values_[row], max_[row], sum(load(sums_[row]))}; }
+
+  // The steps below take the `rows` of the block, in this order, once for each tile.
+
+  // Tells which keys of the tile each row sees, as seen_by(row). Returns the keys that any row sees.
+  template <class SeenBy>
+  Span set_views(Span rows, SeenBy seen_by) {
+    Span any{kKeyTile, 0};
+    views_differ_ = false;
+    for (int r = rows.begin; r < rows.end; ++r) {
+      const Span seen = seen_[r] = seen_by(r);
+      views_differ_ |= seen.begin != seen_[rows.begin].begin || seen.end != seen_[rows.begin].end;
+      if (seen.size() > 0) any = {lesser(any.begin, seen.begin), greater(any.end, seen.end)};
+    }
+    return any;
+  }
+
+  template <class Stored>
+  void score_keys(Span rows, const Panel& keys, Span columns) {
+    dot_products<Stored>(scores_ + rows.begin, q_ + rows.begin, rows.size(), keys, columns);
+  }
+
+  // Turns dot products into weights. score_of(row, first key, dots) gives 16 scores in base 2.
+  template <class ScoreOf>
+  void update_softmax(Span rows, ScoreOf score_of) {
+    alignas(64) float tops[kCpuRowTile];
+    std::memcpy(tops, max_, sizeof tops);
+    for (int r = rows.begin; r < rows.end; ++r) {
+      Vec top = splat(max_[r]);
+      SAMEBITS_UNROLL for (int i = 0; i < kKeyTile; i += kVec) {
+        const Vec scores = masked(score_of(r, i, load(scores_[r] + i)), i, seen_[r]);
+        top = max(scores, top);
+        spill(scores_[r] + i, scores);
       }
-    };
-    int i = 0;
-    for (; i + kVec <= head_dim; i += kVec) step(i, kVec);
-    if (i < head_dim) step(i, head_dim - i);
-    float sums[kRows * kKeys];
-    sum_each(dots, sums);
-    for (int j = 0; j < kKeys && key + j < tile.end; ++j) {
-      for (int r = 0; r < kRows; ++r) scores[r][key + j] = sums[j * kRows + r] * tile.score_scale[key + j];
+      tops[r] = largest_lane(top);
+    }
+    for (int r = rows.begin / kVec * kVec; r < rows.end; r += kVec) {
+      spill(rescale_ + r, softmax_weights(load(max_ + r), load(tops + r)));
+    }
+    std::memcpy(max_, tops, sizeof tops);
+    for (int r = rows.begin; r < rows.end; ++r) {
+      const Vec top = splat(tops[r]);
+      Vec total = splat(0);
+      SAMEBITS_UNROLL for (int i = 0; i < kKeyTile; i += kVec) {
+        const Vec weights = softmax_weights(load(scores_[r] + i), top);
+        total = total + weights;
+        spill(scores_[r] + i, weights);
+      }
+      spill(sums_[r], fma(load(sums_[r]), splat(rescale_[r]), total));
     }
   }
-}
 
-// Turns a row's scores into weights, updates its maximum and sum, and returns the factor for its earlier values.
-template <class Stored>
-SAMEBITS_INLINE float update_softmax(const AttentionParams& p, const KeyTile<Stored>& tile, QueryRow& row,
-                                     TileScores& scores) {
-  constexpr float kCount[kVec] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  const int first = tile.begin / kVec * kVec;
-  const Vec none = splat(-INFINITY);
-  Vec tops = none;
-  for (int i = first; i < tile.end; i += kVec) {
-    const Vec key = load(kCount) + splat(static_cast<float>(i));
-    Vec score = load(scores + i);
-    if (p.score_cap != 0) score = tanh(score) * splat(p.score_cap);
-    if (p.alibi_slopes)
-      score = fma(splat(row.slope), key + splat(static_cast<float>(tile.position - row.position)), score);
-    score = if_less(key, splat(static_cast<float>(tile.begin)), none,
-                    if_less(key, splat(static_cast<float>(tile.end)), score, none));
-    tops = max(score, tops);
-    spill(scores + i, score);
-  }
-  const float top = greater(row.chain.max, largest_lane(tops)), rescale = softmax_weight(row.chain.max, top);
-  Vec total = splat(0);
-  for (int i = first; i < tile.end; i += kVec) {
-    const Vec weights = softmax_weights(load(scores + i), top);
-    total = total + weights;
-    spill(scores + i, weights * load(tile.value_scale + i));
-  }
-  row.chain.max = top;
-  row.chain.sum = row.chain.sum * rescale + sum(total);
-  return rescale;
-}
-
-// kChunks Vecs of columns from `column` on; the last Vec holds `count`.
-template <int kRows, int kChunks, class Stored>
-SAMEBITS_INLINE void accumulate_values(QueryRow* rows, const KeyTile<Stored>& tile, const TileScores* weights,
-                                       const float* rescale, int column, int count) {
-  Vec sums[kChunks * kRows];
-#pragma GCC unroll 4
-  for (Vec& each : sums) each = splat(0);
-  for (int key = tile.begin; key < tile.end; ++key) {
-#pragma GCC unroll 4
-    for (int c = 0; c < kChunks; ++c) {
-      const Vec value = load_first(tile.v[key] + column + c * kVec, count);
-#pragma GCC unroll 4
-      for (int r = 0; r < kRows; ++r) sums[c * kRows + r] = fma(value, splat(weights[r][key]), sums[c * kRows + r]);
+  // `scales`, if given, multiplies each key's values.
+  template <class Stored>
+  void accumulate_values(Span rows, const Panel& values, Span columns, const TileScales* scales) {
+    for (int r = rows.begin; scales && r < rows.end; ++r) {
+      for (int i = 0; i < kKeyTile; i += kVec) spill(spare_[r] + i, load(scores_[r] + i) * load(scales->of_key + i));
     }
+    const RowWeights weights{(scales ? spare_ : scores_) + rows.begin, rescale_ + rows.begin,
+                             views_differ_ ? seen_ + rows.begin : nullptr};
+    add_weighted_rows<Stored>(values_ + rows.begin, weights, rows.size(), values, columns);
   }
-#pragma GCC unroll 4
-  for (int i = 0; i < kChunks * kRows; ++i) {
-    float* values = rows[i % kRows].chain.values + column + i / kRows * kVec;
-    spill(values, fma(load(values), splat(rescale[i % kRows]), sums[i]));
-  }
-}
 
-template <class Stored, int kRows = kRowsAtOnce>
-void attend_tile(const AttentionParams& p, const KeyTile<Stored>& tile, QueryRow* rows, int count) {
-  if constexpr (kRows > 1) {
-    if (count < kRows) return attend_tile<Stored, kRows - 1>(p, tile, rows, count);
+ private:
+  SAMEBITS_INLINE static Vec masked(const Vec& scores, int first, Span seen) {
+    if (seen.size() == kKeyTile) return scores;
+    const Vec key = lane_numbers() + splat(static_cast<float>(first)), none = splat(-INFINITY);
+    return if_less(key, splat(static_cast<float>(seen.begin)), none,
+                   if_less(key, splat(static_cast<float>(seen.end)), scores, none));
   }
-  const int head_dim = p.cache.head_dim;
-  alignas(64) TileScores scores[kRows] = {};
-  float rescale[kRows];
-  score_keys<kRows>(rows, tile, head_dim, scores);
-  for (int r = 0; r < kRows; ++r) rescale[r] = update_softmax(p, tile, rows[r], scores[r]);
-  constexpr int kChunks = kRowsAtOnce / kRows;
-  int i = 0;
-  for (; i + kChunks * kVec <= head_dim; i += kChunks * kVec)
-    accumulate_values<kRows, kChunks>(rows, tile, scores, rescale, i, kVec);
-  for (; i < head_dim; i += kVec) accumulate_values<kRows, 1>(rows, tile, scores, rescale, i, head_dim - i);
-}
+
+  alignas(64) WideRow q_[kCpuRowTile];
+  alignas(64) TotalsRow values_[kCpuRowTile];  // unnormalised
+  alignas(64) PanelRow scores_[kCpuRowTile], spare_[kCpuRowTile];
+  alignas(64) float sums_[kCpuRowTile][kVec], max_[kCpuRowTile], rescale_[kCpuRowTile];
+  Span seen_[kCpuRowTile];
+  bool views_differ_ = false;
+  const int rows_, value_dim_;
+};
 
 }  // namespace SAMEBITS_ISA
 }  // namespace samebits::cpu

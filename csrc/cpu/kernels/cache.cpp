@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "cpu/parallel.h"
-#include "cpu/simd/vec.h"
+#include "cpu/simd/reduce.h"
 
 namespace samebits::cpu {
 namespace {
@@ -50,19 +50,20 @@ void write_head(const KvWriteParams& p, int head) {
 template <Isa isa>
 void launch(Backend<isa> backend, const KvWriteParams& p) {
   with_element(p.dtype, [&](auto element) {
-    parallel_for(backend.context, p.cache.heads, 1.0 * p.batch * p.rows * p.cache.head_dim,
+    parallel_for(backend.context, p.cache.heads, kElementWork * p.batch * p.rows * p.cache.head_dim,
                  [&](int64_t head) { write_head<decltype(element)>(p, static_cast<int>(head)); });
   });
 }
 
 template <Isa isa>
 void launch(Backend<isa> backend, const KvAcceptParams& p) {
-  parallel_for(backend.context, p.cache.heads, 1.0 * p.batch * p.path_length * p.cache.head_dim, [&](int64_t head) {
-    for (int sequence = 0; sequence < p.batch; ++sequence) {
-      p.move_path(p.cache.k, sequence, static_cast<int>(head), 0, 1);
-      p.move_path(p.cache.v, sequence, static_cast<int>(head), 0, 1);
-    }
-  });
+  parallel_for(backend.context, p.cache.heads, kElementWork * p.batch * p.path_length * p.cache.head_dim,
+               [&](int64_t head) {
+                 for (int sequence = 0; sequence < p.batch; ++sequence) {
+                   p.move_path(p.cache.k, sequence, static_cast<int>(head), 0, 1);
+                   p.move_path(p.cache.v, sequence, static_cast<int>(head), 0, 1);
+                 }
+               });
 }
 
 template void launch(Backend<kIsa>, const KvWriteParams&);

@@ -1,79 +1,78 @@
 // candidate_head. A task owns a slab of `up` and keeps each row's survivors in the workspace; then a task owns a row.
 //
-// Order of sums, in all three stages: the axis is cut into slices of 1,024, input i goes to lane
-// i % 16 of its slice's chain, the lanes are summed, and slices are added left to right. An int8 row's scale comes
-// last.
+// All three stages have the order of sums of matrix.h. An int8 row's scale comes last.
 #include "params/candidate_head.h"
 
 #include <algorithm>
 #include <functional>
 
+#include "cpu/kernels/matrix.h"
 #include "cpu/parallel.h"
 #include "cpu/simd/math.h"
 
 namespace samebits::cpu {
 namespace {
 
-constexpr int kGroup = 4;  // rows of `up` or of lm_head that share each load of an input
 constexpr float kLog2e = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
 
-using Weights = float[kGroup][kCpuHeadSlice];
+static_assert(kCpuHeadSlice == kSlice && kLastBucket <= kRowBlock);
 
 template <class T>
-void widen_int4(float* target, const uint8_t* packed, const T* scales, int width) {
-  constexpr float kCodes[kVec] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  for (int first = 0; first < width; first += kInt4Group, scales += 2) {
-    T rounded[kVec];
-    store(rounded, fma(load(kCodes), splat(widen(scales[0])), splat(widen(scales[1]))));
-    float values[kVec];
-    spill(values, load(rounded));
-    for (int i = first; i < lesser(first + kInt4Group, width); i += 2) {
-      target[i] = values[packed[i / 2] % 16];
-      target[i + 1] = values[packed[i / 2] / 16];
+void project(const CandidateHeadParams& p, Span outputs) {
+  MatrixProduct<T> product(p.rows, p.hidden_size, [&](int row) { return p.hidden.row<T>(row); });
+  const auto write = [&](int first, int count, const PanelRow* sums) {
+    for (int row = 0; row < p.rows; ++row) {
+      for (int i = 0; i < count; i += kVec)
+        store_first(p.projected.row<T>(row) + first + i, load(sums[row] + i), count - i);
     }
+  };
+  product.template run<T>(outputs, [&](int output) { return p.down.row<T>(output); }, write);
+}
+
+// A group's 16 values are rounded to T once, and its codes look them up.
+template <class T>
+void widen_int4(float* target, const uint8_t* codes, const T* scales, int width) {
+  alignas(64) float tables[kSlice / kInt4Group][kVec];
+  for (int group = 0; group * kInt4Group < width; ++group) {
+    T rounded[kVec];
+    store(rounded, fma(lane_numbers(), splat(widen(scales[2 * group])), splat(widen(scales[2 * group + 1]))));
+    spill(tables[group], load(rounded));
+  }
+  for (int i = 0; i < width; i += kRegLanes) spill(target + i, look_up(tables[i / kInt4Group], codes + i / 2));
+}
+
+// Widens a few rows at a time, which stay in L1.
+template <class T>
+void multiply_int4(const CandidateHeadParams& p, PanelRow* dots, const WideRow* x, Span ids, Span slice) {
+  constexpr int kAtOnce = 4, kLead = 16;
+  alignas(64) WideRow widened[kAtOnce];
+  const void* rows[kPanel];
+  for (int i = 0; i < kPanel; ++i) rows[i] = widened[i % kAtOnce];
+  for (int first = 0; first < ids.size(); first += kAtOnce) {
+    const Span span{first, lesser(first + kAtOnce, ids.size())};
+    for (int i = span.begin; i < span.end; ++i) {
+      const int id = ids.begin + i;
+      const uint8_t* upcoming = p.up.row<uint8_t>(lesser(id + kLead, p.vocab - 1));
+      for (int column = slice.begin; column < slice.end; column += 128) __builtin_prefetch(upcoming + column / 2);
+      widen_int4(widened[i % kAtOnce], p.up.row<uint8_t>(id) + slice.begin / 2,
+                 p.up_scale.row<T>(id) + slice.begin / kInt4Group * 2, slice.size());
+    }
+    dot_products<float>(dots, x, p.rows, {rows, span, rows}, {0, slice.size()});
   }
 }
 
-template <class T>
-void widen_up(const CandidateHeadParams& p, float* target, int id, int start, int width) {
+// Calls consume(first id, count, scores) for each panel of `ids`.
+template <class T, class Consume>
+void score_tokens(const CandidateHeadParams& p, Span ids, Consume consume) {
+  MatrixProduct<T> product(p.rows, p.rank, [&](int row) { return p.projected.row<T>(row); });
   if (p.format == UpFormat::kPlain) {
-    widen_row(target, p.up.row<T>(id) + start, width);
+    product.template run<T>(ids, [&](int id) { return p.up.row<T>(id); }, consume);
   } else if (p.format == UpFormat::kInt8) {
-    std::copy_n(p.up.row<int8_t>(id) + start, width, target);
+    product.template run<int8_t>(ids, [&](int id) { return p.up.row<int8_t>(id); }, consume);
   } else {
-    widen_int4(target, p.up.row<uint8_t>(id) + start / 2, p.up_scale.row<T>(id) + start / kInt4Group * 2, width);
-  }
-}
-
-template <class T>
-void add_slice(float (&totals)[kGroup], const Weights& weights, const T* x, int width) {
-  Vec sums[kGroup] = {splat(0), splat(0), splat(0), splat(0)};
-  for (int i = 0; i < width; i += kVec) {
-    const Vec input = load_first(x + i, width - i);
-    for (int g = 0; g < kGroup; ++g) sums[g] = fma(load(weights[g] + i), input, sums[g]);
-  }
-  float results[kGroup];
-  sum_each(sums, results);
-  for (int g = 0; g < kGroup; ++g) totals[g] += results[g];
-}
-
-// `count` rows of a matrix, at most kGroup, times x.
-template <class T, class RowAt>
-void dot_group(float (&totals)[kGroup], int count, RowAt row_at, const T* x, int columns) {
-  alignas(64) Weights weights;
-  for (int start = 0; start < columns; start += kCpuHeadSlice) {
-    const int width = lesser(columns - start, kCpuHeadSlice);
-    for (int g = 0; g < kGroup; ++g) widen_row(weights[g], row_at(lesser(g, count - 1)) + start, width);
-    add_slice(totals, weights, x + start, width);
-  }
-}
-
-template <class T>
-void project_group(const CandidateHeadParams& p, int first) {
-  for (int row = 0; row < p.rows; ++row) {
-    float sums[kGroup] = {};
-    dot_group(sums, kGroup, [&](int g) { return p.down.row<T>(first + g); }, p.hidden.row<T>(row), p.hidden_size);
-    for (int g = 0; g < kGroup; ++g) p.projected.row<T>(row)[first + g] = narrow<T>(sums[g]);
+    product.run_steps(ids, consume, [&](PanelRow* dots, int first, Span slice) {
+      multiply_int4<T>(p, dots, product.inputs(), {first, lesser(first + kPanel, ids.end)}, slice);
+    });
   }
 }
 
@@ -83,34 +82,42 @@ CandidateKey keep_best(CandidateKey* keys, int count, int kept) {
   return keys[kept - 1];
 }
 
+// One row's best tokens so far, of one slab.
+struct Survivors {
+  CandidateKey floor = kNoCandidate;
+  int count = 0;
+
+  // Whether none of the scores can be kept, as is nearly always so.
+  bool rules_out(const Vec& scores) const {
+    return sum(if_less(scores, splat(score_of(floor)), splat(0), splat(1))) == 0;
+  }
+  void offer(const CandidateHeadParams& p, CandidateKey* list, CandidateKey key) {
+    if (key < floor) return;
+    if (count == p.launch.capacity) {
+      floor = keep_best(list, count, p.candidates);
+      count = p.candidates;
+    }
+    list[count++] = key;
+  }
+};
+
 template <class T>
 void shortlist_slab(const CandidateHeadParams& p, int block) {
-  const int begin = block * p.launch.slab, end = lesser(begin + p.launch.slab, p.vocab);
-  CandidateKey floors[kLastBucket] = {};
-  int counts[kLastBucket] = {};
-  alignas(64) Weights weights;
-  for (int first = begin; first < end; first += kGroup) {
-    float scores[kLastBucket][kGroup];
-    std::memset(scores, 0, p.rows * sizeof scores[0]);
-    for (int start = 0; start < p.rank; start += kCpuHeadSlice) {
-      const int width = lesser(p.rank - start, kCpuHeadSlice);
-      for (int g = 0; g < kGroup; ++g) widen_up<T>(p, weights[g], lesser(first + g, end - 1), start, width);
-      for (int row = 0; row < p.rows; ++row) add_slice(scores[row], weights, p.projected.row<T>(row) + start, width);
-    }
-    for (int id = first; id < lesser(first + kGroup, end); ++id) {
-      const float scale = p.format == UpFormat::kInt8 ? widen(*p.up_scale.row<T>(id)) : 1.0f;
-      for (int row = 0; row < p.rows; ++row) {
-        const CandidateKey key = candidate_key(scores[row][id - first] * scale, id);
-        if (key < floors[row]) continue;
-        if (counts[row] == p.launch.capacity) {
-          floors[row] = keep_best(p.list(row, block), counts[row], p.candidates);
-          counts[row] = p.candidates;
+  const int begin = block * p.launch.slab;
+  Survivors survivors[kLastBucket];
+  score_tokens<T>(p, {begin, lesser(begin + p.launch.slab, p.vocab)}, [&](int first, int count, PanelRow* scores) {
+    alignas(64) PanelRow scales = {};
+    for (int i = 0; i < count; ++i) scales[i] = p.format == UpFormat::kInt8 ? widen(*p.up_scale.row<T>(first + i)) : 1;
+    for (int row = 0; row < p.rows; ++row) {
+      for (int run = 0; run < count; run += kVec) {
+        if (survivors[row].rules_out(load(scores[row] + run) * load(scales + run))) continue;
+        for (int i = run; i < lesser(run + kVec, count); ++i) {
+          survivors[row].offer(p, p.list(row, block), candidate_key(scores[row][i] * scales[i], first + i));
         }
-        p.list(row, block)[counts[row]++] = key;
       }
     }
-  }
-  for (int row = 0; row < p.rows; ++row) p.header(row, block).count = counts[row];
+  });
+  for (int row = 0; row < p.rows; ++row) p.header(row, block).count = survivors[row].count;
 }
 
 // Joins the row's lists where they lie, and leaves the shortlist at the front.
@@ -127,14 +134,11 @@ CandidateKey* merge_lists(const CandidateHeadParams& p, int row) {
 
 template <class T>
 void rescore(const CandidateHeadParams& p, int row, CandidateKey* keys) {
-  for (int first = 0; first < p.candidates; first += kGroup) {
-    const int count = lesser(p.candidates - first, kGroup);
-    float logits[kGroup] = {};
-    dot_group(
-        logits, count, [&](int g) { return p.lm_head.row<T>(id_of(keys[first + g])); }, p.hidden.row<T>(row),
-        p.hidden_size);
-    for (int g = 0; g < count; ++g) keys[first + g] = logit_key(logits[g], id_of(keys[first + g]));
-  }
+  MatrixProduct<T> product(1, p.hidden_size, [&](int) { return p.hidden.row<T>(row); });
+  const auto rekey = [&](int first, int count, const PanelRow* logits) {
+    for (int i = 0; i < count; ++i) keys[first + i] = logit_key(logits[0][i], id_of(keys[first + i]));
+  };
+  product.template run<T>({0, p.candidates}, [&](int i) { return p.lm_head.row<T>(id_of(keys[i])); }, rekey);
 }
 
 void write_sorted(const CandidateHeadParams& p, int row, CandidateKey* keys) {
@@ -158,11 +162,15 @@ template <Isa isa>
 void launch(Backend<isa> backend, const CandidateHeadParams& p) {
   with_element(p.dtype, [&](auto element) {
     using T = decltype(element);
-    parallel_for(backend.context, p.down.data ? p.rank / kGroup : 0, 1.0 * p.rows * kGroup * p.hidden_size,
-                 [&](int64_t group) { project_group<T>(p, static_cast<int>(group) * kGroup); });
-    parallel_for(backend.context, p.launch.blocks, 1.0 * p.rows * p.launch.slab * p.rank,
+    const double row_work = p.rows + kElementWork;
+    if (p.down.data) {
+      const int parts = lesser(threads_for(backend.context, row_work * p.rank * p.hidden_size), ceil_div(p.rank, kVec));
+      parallel_for(backend.context, parts, row_work * p.rank * p.hidden_size / parts,
+                   [&](int64_t part) { project<T>(p, even_part(p.rank, kVec, part, parts)); });
+    }
+    parallel_for(backend.context, p.launch.blocks, row_work * p.launch.slab * p.rank,
                  [&](int64_t block) { shortlist_slab<T>(p, static_cast<int>(block)); });
-    parallel_for(backend.context, p.rows, 1.0 * p.candidates * p.hidden_size, [&](int64_t index) {
+    parallel_for(backend.context, p.rows, kElementWork * p.candidates * p.hidden_size, [&](int64_t index) {
       const int row = static_cast<int>(index);
       CandidateKey* keys = merge_lists(p, row);
       rescore<T>(p, row, keys);

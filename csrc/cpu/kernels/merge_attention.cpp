@@ -29,7 +29,7 @@ void merge_row(const MergeAttentionParams& p, int64_t batch, int64_t head, int64
 template <Isa isa>
 void launch(Backend<isa> backend, const MergeAttentionParams& p) {
   with_element(p.dtype, [&](auto element) {
-    parallel_for(backend.context, p.batch * p.heads * p.rows, 1.0 * p.parts * p.head_dim, [&](int64_t i) {
+    parallel_for(backend.context, p.batch * p.heads * p.rows, kElementWork * p.parts * p.head_dim, [&](int64_t i) {
       merge_row<decltype(element)>(p, i / p.rows / p.heads, i / p.rows % p.heads, i % p.rows);
     });
   });

@@ -101,28 +101,31 @@ void rope_token(const RopeParams& p, int64_t batch, int64_t row) {
 template <Isa isa>
 void launch(Backend<isa> backend, const EmbedParams& p) {
   with_element(p.dtype, [&](auto element) {
-    parallel_for(backend.context, p.rows, p.width, [&](int64_t row) { embed_row<decltype(element)>(p, row); });
+    parallel_for(backend.context, p.rows, kElementWork * p.width,
+                 [&](int64_t row) { embed_row<decltype(element)>(p, row); });
   });
 }
 
 template <Isa isa>
 void launch(Backend<isa> backend, const RmsnormParams& p) {
   with_element(p.dtype, [&](auto element) {
-    parallel_for(backend.context, p.rows, p.width, [&](int64_t row) { rmsnorm_row<decltype(element)>(p, row); });
+    parallel_for(backend.context, p.rows, kElementWork * p.width,
+                 [&](int64_t row) { rmsnorm_row<decltype(element)>(p, row); });
   });
 }
 
 template <Isa isa>
 void launch(Backend<isa> backend, const GatedSiluParams& p) {
   with_element(p.dtype, [&](auto element) {
-    parallel_for(backend.context, p.rows, p.width, [&](int64_t row) { gated_silu_row<decltype(element)>(p, row); });
+    parallel_for(backend.context, p.rows, kElementWork * p.width,
+                 [&](int64_t row) { gated_silu_row<decltype(element)>(p, row); });
   });
 }
 
 template <Isa isa>
 void launch(Backend<isa> backend, const RopeParams& p) {
   with_element(p.dtype, [&](auto element) {
-    parallel_for(backend.context, p.batch * p.rows, p.heads * p.head_dim,
+    parallel_for(backend.context, p.batch * p.rows, kElementWork * p.heads * p.head_dim,
                  [&](int64_t token) { rope_token<decltype(element)>(p, token / p.rows, token % p.rows); });
   });
 }

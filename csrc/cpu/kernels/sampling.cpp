@@ -2,7 +2,7 @@
 #include "params/sampling.h"
 
 #include "cpu/parallel.h"
-#include "cpu/simd/vec.h"
+#include "cpu/simd/reduce.h"
 
 namespace samebits::cpu {
 namespace {
@@ -24,7 +24,8 @@ void select_row(const SelectParams& p, int64_t row) {
 template <Isa isa>
 void launch(Backend<isa> backend, const SelectParams& p) {
   with_element(p.dtype, [&](auto element) {
-    parallel_for(backend.context, p.rows, p.width, [&](int64_t row) { select_row<decltype(element)>(p, row); });
+    parallel_for(backend.context, p.rows, kElementWork * p.width,
+                 [&](int64_t row) { select_row<decltype(element)>(p, row); });
   });
 }
 

@@ -1,6 +1,8 @@
 // The state of one row's online softmax, and the one way in which two states are joined. Scores are in base 2.
 #pragma once
 
+#include <cfloat>
+
 #include "cpu/simd/math.h"
 #include "params/attention.h"
 
@@ -8,12 +10,18 @@ namespace samebits::cpu {
 inline namespace SAMEBITS_ISA {
 
 // 2^(score - top), where a score of -inf weighs nothing even if the top is -inf too.
-SAMEBITS_INLINE Vec softmax_weights(const Vec& scores, float top) {
-  return exp2(scores - splat(top == -INFINITY ? 0 : top));
+SAMEBITS_INLINE Vec softmax_weights(const Vec& scores, const Vec& top) {
+  return exp2(scores - max(splat(-FLT_MAX), top));
 }
 SAMEBITS_INLINE float softmax_weight(float score, float top) {
-  return score == top && std::isfinite(top) ? 1 : first_lane(softmax_weights(splat(score), top));
+  return score == top && std::isfinite(top) ? 1 : first_lane(softmax_weights(splat(score), splat(top)));
 }
+
+// What a lane's chain leaves.
+struct Partial {
+  const float* values;
+  float max, sum;
+};
 
 struct SoftmaxRow {
   alignas(64) float values[kMaxHeadDim];  // unnormalised
@@ -26,22 +34,23 @@ struct SoftmaxRow {
   }
 
   // Joins the state of later keys to this one.
-  void fold(const float* later_values, float later_max, float later_sum, int head_dim) {
-    const float top = greater(max, later_max);
-    const float own = softmax_weight(max, top), later = softmax_weight(later_max, top);
+  void fold(const Partial& partial, int head_dim) {
+    const float top = greater(max, partial.max);
+    const float own = softmax_weight(max, top), later = softmax_weight(partial.max, top);
     for (int i = 0; i < head_dim; i += kVec) {
-      spill(values + i, fma(load(values + i), splat(own), load_first(later_values + i, head_dim - i) * splat(later)));
+      spill(values + i, fma(load(values + i), splat(own), load_first(partial.values + i, head_dim - i) * splat(later)));
     }
-    sum = sum * own + later_sum * later;
+    sum = sum * own + partial.sum * later;
     max = top;
   }
 
-  // Joins the sink (in natural units; -inf for none), writes the normalised row and returns its LSE.
+  // Joins the sink (in natural units; -inf for none), and writes the normalised row and any LSE.
   template <class T>
-  float finish(T* out, int head_dim, float sink, float value_scale) const {
+  void finish(T* out, float* lse, int head_dim, float sink, float value_scale) const {
     if (sum == 0) {
       std::memset(out, 0, head_dim * sizeof(T));
-      return sink;
+      if (lse) *lse = narrow<float>(sink);
+      return;
     }
     const float top = greater(max, sink * kLog2e), own = softmax_weight(max, top);
     const float total = sum * own + softmax_weight(sink * kLog2e, top);
@@ -49,7 +58,7 @@ struct SoftmaxRow {
       const Vec value = load(values + i) * splat(own) / splat(total) * splat(value_scale);
       store_first(out + i, value + splat(0), head_dim - i);  // an empty lane turns -0 into +0, so no -0 may show
     }
-    return (top + log2(total)) * kLn2;
+    if (lse) *lse = narrow<float>((top + log2(total)) * kLn2);
   }
 };
 

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "cpu/simd/vec.h"
+#include "cpu/simd/reduce.h"
 
 namespace samebits::cpu {
 inline namespace SAMEBITS_ISA {
@@ -12,18 +12,18 @@ inline namespace SAMEBITS_ISA {
 template <int kTerms>
 SAMEBITS_INLINE Vec polynomial(const Vec& x, const float (&coefficients)[kTerms]) {
   Vec result = splat(coefficients[0]);
-  for (int i = 1; i < kTerms; ++i) result = fma(result, x, splat(coefficients[i]));
+  SAMEBITS_UNROLL for (int i = 1; i < kTerms; ++i) result = fma(result, x, splat(coefficients[i]));
   return result;
 }
 
 // 2^x. Exactly 1 at 0; zero below -126.5 and infinite from 127.5.
 SAMEBITS_INLINE Vec exp2(Vec x) {
-  x = if_less(x, splat(-127.0f), splat(-127.0f), x);
-  x = if_less(splat(128.0f), x, splat(128.0f), x);
+  x = min(splat(128.0f), max(splat(-127.0f), x));
   // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits; 127 is the exponent's bias.
   const Vec anchor = splat(12582912.0f + 127.0f), shifted = x + anchor;
-  constexpr float kSeries[] = {1.5252734e-5f, 1.5403530e-4f, 1.3333558e-3f, 9.6181291e-3f,
-                               5.5504109e-2f, 2.4022651e-1f, 6.9314718e-1f, 1.0f};  // ln(2)^k / k!
+  // Fitted for the least worst relative error from -0.5 to 0.5.
+  constexpr float kSeries[] = {
+      1.53533619e-4f, 1.33988744e-3f, 9.61843736e-3f, 5.55033247e-2f, 2.40226479e-1f, 6.93147203e-1f, 1.0f};
   return polynomial(x - (shifted - anchor), kSeries) * low_bits_as_exponent(shifted);
 }
 

@@ -1,4 +1,5 @@
-// Vec in plain C++. This file defines the interface and the results; the other instruction sets match it in bits.
+// One register of floats, in the compiler's own vector types and with no processor's header. This file defines the
+// interface and the results; the other instruction sets match it in bits. Arithmetic operators come with the type.
 #pragma once
 
 #include <cmath>
@@ -10,67 +11,63 @@ namespace samebits::cpu {
 inline namespace portable {
 
 inline constexpr Isa kIsa = Isa::kPortable;
+inline constexpr int kRegLanes = 4;
+// A tile of products has up to kTileRows rows. Each has four accumulators up to kWideTileRows rows, and two beyond.
+inline constexpr int kTileRows = 2, kWideTileRows = 0;
 
-struct Vec {
-  float lane[16];
-};
+using Reg = float __attribute__((vector_size(16)));
+using RegBits = uint32_t __attribute__((vector_size(16)));
 
-template <class Lane>
-SAMEBITS_INLINE Vec from_lanes(Lane lane) {
-  Vec result;
-  for (int i = 0; i < 16; ++i) result.lane[i] = lane(i);
-  return result;
-}
+SAMEBITS_INLINE Reg splat_reg(float value) { return Reg{value, value, value, value}; }
 
-SAMEBITS_INLINE Vec splat(float value) {
-  return from_lanes([&](int) { return value; });
-}
-// The conversions and fma() stay out of line: unrolled into every kernel, they would take minutes to compile.
+SAMEBITS_INLINE Reg load_reg(const float* source) { return Reg{source[0], source[1], source[2], source[3]}; }
+// The conversions stay out of line: unrolled into every kernel, they would take minutes to compile.
 template <class T>
-__attribute__((noinline)) Vec load(const T* source) {
-  return from_lanes([&](int i) { return widen(source[i]); });
+__attribute__((noinline)) Reg load_reg(const T* source) {
+  return Reg{widen(source[0]), widen(source[1]), widen(source[2]), widen(source[3])};
 }
 // Rounds like narrow().
 template <class T>
-__attribute__((noinline)) void store(T* target, const Vec& value) {
-  for (int i = 0; i < 16; ++i) target[i] = narrow<T>(value.lane[i]);
+__attribute__((noinline)) void store_reg(T* target, Reg value) {
+  for (int i = 0; i < kRegLanes; ++i) target[i] = narrow<T>(value[i]);
 }
-// For scratch memory, where any NaN will do.
-SAMEBITS_INLINE void spill(float* target, const Vec& value) { std::memcpy(target, value.lane, sizeof value); }
-
-SAMEBITS_INLINE Vec operator+(const Vec& a, const Vec& b) {
-  return from_lanes([&](int i) { return a.lane[i] + b.lane[i]; });
-}
-SAMEBITS_INLINE Vec operator-(const Vec& a, const Vec& b) {
-  return from_lanes([&](int i) { return a.lane[i] - b.lane[i]; });
-}
-SAMEBITS_INLINE Vec operator*(const Vec& a, const Vec& b) {
-  return from_lanes([&](int i) { return a.lane[i] * b.lane[i]; });
-}
-SAMEBITS_INLINE Vec operator/(const Vec& a, const Vec& b) {
-  return from_lanes([&](int i) { return a.lane[i] / b.lane[i]; });
-}
-__attribute__((noinline)) inline Vec fma(const Vec& a, const Vec& b, const Vec& c) {
-  return from_lanes([&](int i) { return std::fma(a.lane[i], b.lane[i], c.lane[i]); });
-}
-// a < b ? yes : no, so a NaN in a or b gives `no`.
-SAMEBITS_INLINE Vec if_less(const Vec& a, const Vec& b, const Vec& yes, const Vec& no) {
-  return from_lanes([&](int i) { return a.lane[i] < b.lane[i] ? yes.lane[i] : no.lane[i]; });
-}
-// Moves each lane's low 9 bits into its sign and exponent, over a mantissa of zero.
-SAMEBITS_INLINE Vec low_bits_as_exponent(const Vec& a) {
-  return from_lanes([&](int i) { return float_of(bits_of(a.lane[i]) << 23); });
+// The entries of a table of 16 that 4-bit codes name, the low half of a byte first.
+SAMEBITS_INLINE Reg look_up(const float* table, const uint8_t* codes) {
+  return Reg{table[codes[0] % 16], table[codes[0] / 16], table[codes[1] % 16], table[codes[1] / 16]};
 }
 
-// Adds lanes 8 apart, then 4, 2 and 1 apart.
-inline float sum(Vec a) {
-  for (int gap = 8; gap > 0; gap /= 2) {
-    for (int i = 0; i < gap; ++i) a.lane[i] += a.lane[i + gap];
-  }
-  return a.lane[0];
+#if defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
+SAMEBITS_INLINE Reg fma(Reg a, Reg b, Reg c) {
+  for (int i = 0; i < kRegLanes; ++i) c[i] = std::fma(a[i], b[i], c[i]);
+  return c;
 }
-inline void sum4(const Vec (&a)[4], float (&sums)[4]) {
-  for (int i = 0; i < 4; ++i) sums[i] = sum(a[i]);
+#else
+// Without the instruction. The product is exact in float64; the sum is rounded to odd there, which keeps enough of what
+// was lost for the second rounding to be the right one.
+__attribute__((noinline)) inline Reg fma(Reg a, Reg b, Reg c) {
+  using Pair = double __attribute__((vector_size(16)));
+  using PairBits = uint64_t __attribute__((vector_size(16)));
+  const auto pair = [&](int i) {
+    const Pair product = Pair{a[i], a[i + 1]} * Pair{b[i], b[i + 1]}, addend{c[i], c[i + 1]};
+    const Pair sum = product + addend, share = sum - product, lost = (product - (sum - share)) + (addend - share);
+    const PairBits inexact = (PairBits)(lost * lost > 0) >> 63, rounded_outwards = (PairBits)(lost * sum < 0) >> 63;
+    return (Pair)(((PairBits)sum - rounded_outwards) | inexact);
+  };
+  const Pair low = pair(0), high = pair(2);
+  return Reg{static_cast<float>(low[0]), static_cast<float>(low[1]), static_cast<float>(high[0]),
+             static_cast<float>(high[1])};
+}
+#endif
+
+// Both give `b` if either is NaN.
+SAMEBITS_INLINE Reg max(Reg a, Reg b) { return a > b ? a : b; }
+SAMEBITS_INLINE Reg min(Reg a, Reg b) { return a < b ? a : b; }
+
+// Lines up the lanes that lie kGap apart, of `a` and then of `b`. Gaps of 1 and 2 stay within each run of four lanes.
+template <int kGap>
+SAMEBITS_INLINE void pair_lanes(Reg a, Reg b, Reg& near, Reg& far) {
+  near = kGap == 2 ? Reg{a[0], a[1], b[0], b[1]} : Reg{a[0], a[2], b[0], b[2]};
+  far = kGap == 2 ? Reg{a[2], a[3], b[2], b[3]} : Reg{a[1], a[3], b[1], b[3]};
 }
 
 }  // namespace portable

@@ -1,0 +1,57 @@
+// The two register-tiled products that linear, attention, MLA and the candidate head are made of. Each multiplies float
+// rows in scratch memory by a panel: up to 64 rows of the caller's data, widened in registers.
+//
+// Order of sums: dot_products() sends column c to lane c % 16 of a chain of fused multiply-adds, then sums the lanes.
+// add_weighted_rows() makes each column one chain over the panel's rows, ascending, which starts at zero and is then
+// added to the rescaled total. Neither depends on the shape of a register tile, which follows the row count.
+#pragma once
+
+#include "cpu/simd/reduce.h"
+
+namespace samebits::cpu {
+inline namespace SAMEBITS_ISA {
+
+inline constexpr int kPanel = 64;
+inline constexpr int kSlice = 1024;  // the widest dot product: a tile's rows stay in L1
+
+// An odd number of cache lines, so that the starts of consecutive rows fall into different sets.
+using WideRow = float[kSlice + kVec];
+using TotalsRow = float[kSlice / 2 + kVec];
+using PanelRow = float[kPanel];  // a number for each row of a panel
+
+struct Span {
+  int begin, end;
+
+  SAMEBITS_INLINE int size() const { return end - begin; }
+};
+
+// Part `index` of [0, size) cut into `parts`, at multiples of `step`.
+SAMEBITS_INLINE Span even_part(int size, int step, int64_t index, int parts) {
+  const auto cut = [&](int64_t i) { return clamp_to_int(ceil_div(size, step) * i / parts * step, 0, size); };
+  return {cut(index), cut(index + 1)};
+}
+
+struct Panel {
+  const void* const* rows;  // only those in `span` are used
+  Span span;
+  // kPanel addresses, valid or not, of the rows that the caller will want next. They are prefetched at an even pace.
+  const void* const* upcoming;
+};
+
+// dots[r][i] = x[r] . panel row i, over `columns` of both. x is padded with zeros to whole Vecs. Entries outside the
+// panel's span may be overwritten.
+template <class T>
+void dot_products(PanelRow* dots, const WideRow* x, int rows, const Panel& panel, Span columns);
+
+struct RowWeights {
+  const PanelRow* weights;
+  const float* rescale;
+  const Span* seen;  // the panel rows that each row takes, or null if all take the whole span
+};
+
+// totals[r] = totals[r] * rescale[r] + the sum of weights[r][i] * panel row i, in `columns`.
+template <class T>
+void add_weighted_rows(TotalsRow* totals, const RowWeights& weights, int rows, const Panel& panel, Span columns);
+
+}  // namespace SAMEBITS_ISA
+}  // namespace samebits::cpu

@@ -47,9 +47,9 @@ def require_close(name: str, got: torch.Tensor, want: torch.Tensor, tolerance: f
         raise AssertionError(f"{name} is wrong: its relative error is {error:.3g}")
 
 
-def report(rows: Iterable[Row], output: Path | None, versions: str = "") -> None:
+def report(rows: Iterable[Row], output: Path | None, versions: str = "", device: str = "") -> None:
     """Prints rows as they are measured, then writes them as CSV under a line that names the card."""
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    card = device or (torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU")
     header = f"# {card}; torch {torch.__version__}{versions and '; ' + versions}"
     print(header, flush=True)
     table = []

@@ -5,19 +5,21 @@ namespace samebits::cpu {
 inline namespace SAMEBITS_ISA {
 namespace {
 
-constexpr int kCacheLine = 64;
+constexpr int kCacheLine = 64, kWidestTile = 4;
 
-constexpr int tile_width(int rows) { return rows <= kWideTileRows ? 4 : 2; }
+constexpr int tile_width(int rows) { return rows <= kWideTileRows ? kWidestTile : kWidestTile / 2; }
 
 // Walks Panel::upcoming once in the time that all groups of rows take to walk the panel.
 class Prefetcher {
  public:
   Prefetcher(const Panel& panel, int groups) : rows_(panel.upcoming), pace_(kOne / groups) {}
 
-  SAMEBITS_INLINE uintptr_t address(int ahead) const {
-    return reinterpret_cast<uintptr_t>(rows_[(place_ / kOne + ahead) % kPanel]);
+  // The rows to prefetch while one group works on the next `count`.
+  SAMEBITS_INLINE const void* const* take(int count) {
+    const void* const* rows = rows_ + lesser<unsigned>(place_ / kOne, kPanel - count);
+    place_ += count * pace_;
+    return rows;
   }
-  SAMEBITS_INLINE void advance(int rows) { place_ += rows * pace_; }
 
  private:
   static constexpr unsigned kOne = 1 << 16;
@@ -25,7 +27,9 @@ class Prefetcher {
   unsigned pace_, place_ = 0;
 };
 
-SAMEBITS_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3); }
+SAMEBITS_INLINE void prefetch(const void* row, uintptr_t byte) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(row) + byte));
+}
 
 // Cuts rows into the fewest tiles, of even sizes, and calls body(first row, std::integral_constant of the size).
 template <int kRows = kTileRows, class Body>
@@ -42,68 +46,65 @@ SAMEBITS_INLINE void for_each_group(int rows, Body body) {
   }
 }
 
-template <int kRows, int kWidth>
-struct Tile {
-  Reg sums[kRows][kWidth] = {};
-
-  // sums[r][i] += left(r) * right(i)
-  template <class Left, class Right>
-  SAMEBITS_INLINE void add(Left left, Right right) {
-    Reg rights[kWidth];
-    SAMEBITS_UNROLL for (int i = 0; i < kWidth; ++i) rights[i] = right(i);
-    SAMEBITS_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Reg value = left(r);
-      SAMEBITS_UNROLL for (int i = 0; i < kWidth; ++i) sums[r][i] = fma(value, rights[i], sums[r][i]);
-    }
+// sums[r][i] += x[r] * right(i), from `column` on.
+template <int kRows, int kWidth, class Right>
+SAMEBITS_INLINE void dot_step(Reg (&sums)[kRows][kWidth], const WideRow* x, int64_t column, Right right) {
+  Reg rights[kWidth];
+  SAMEBITS_UNROLL for (int i = 0; i < kWidth; ++i) rights[i] = right(i);
+  SAMEBITS_UNROLL for (int r = 0; r < kRows; ++r) {
+    const Reg left = in_register(load_reg(x[r] + column));
+    SAMEBITS_UNROLL for (int i = 0; i < kWidth; ++i) sums[r][i] = fma(left, rights[i], sums[r][i]);
   }
-};
+}
+
+// The columns past a row's last whole cache line, widened.
+using Tail = float[kCacheLine];
+
+template <class T>
+__attribute__((noinline)) void widen_tails(Tail* tails, const void* const* rows, int count, Span columns) {
+  for (int i = 0; i < count; ++i) widen_row(tails[i], static_cast<const T*>(rows[i]) + columns.begin, columns.size());
+}
 
 // With registers narrower than a Vec, each takes its own pass over the columns, and the tile can be that much larger.
 template <int kRows, class T>
 __attribute__((noinline)) void dot_group(PanelRow* dots, const WideRow* x, const Panel& panel, Span columns,
-                                         Prefetcher& shared_prefetcher) {
-  constexpr int kWidth = tile_width(kRows);
-  const int whole_end = columns.end - columns.size() % kVec;
-  Prefetcher prefetcher = shared_prefetcher;
-  for (int first = panel.span.begin / kWidth * kWidth; first < panel.span.end; first += kWidth) {
-    const T* rows[kWidth];
-    uintptr_t upcoming[kWidth];
-    alignas(64) float tails[kWidth][kVec];
-    SAMEBITS_UNROLL for (int i = 0; i < kWidth; ++i) {
-      rows[i] = static_cast<const T*>(panel.rows[lesser(greater(first + i, panel.span.begin), panel.span.end - 1)]);
-      upcoming[i] = prefetcher.address(i);
-    }
-    prefetcher.advance(kWidth);
-    if (whole_end < columns.end) {
-      for (int i = 0; i < kWidth; ++i) widen_row(tails[i], rows[i] + whole_end, columns.end - whole_end);
-    }
-    Vec sums[kRows * kWidth];
-    for (int part = 0; part < kRegs; ++part) {
-      Tile<kRows, kWidth> tile;
+                                         Prefetcher prefetcher) {
+  constexpr int kWidth = tile_width(kRows), kLine = kCacheLine / sizeof(T);
+  const Span tail{columns.end - columns.size() % kLine, columns.end};
+  for (int64_t first = panel.span.begin, end = panel.span.end; first < end; first += kWidth) {
+    alignas(64) Tail tails[kWidth];
+    if (tail.size() > 0) widen_tails<T>(tails, panel.rows + first, kWidth, tail);
+    const void* const *rows = panel.rows + first, *const *upcoming = prefetcher.take(kWidth);
+    Vec dot[kRows * kWidth];
+    SAMEBITS_UNROLL for (int part = 0; part < kRegs; ++part) {
+      Reg sums[kRows][kWidth] = {};
       int64_t c = columns.begin + part * kRegLanes;
-      const auto input = [&](int r) { return load_reg(x[r] + c); };
-      for (; c < whole_end; c += kVec) {
-        SAMEBITS_UNROLL for (int i = 0; i < kWidth; ++i) prefetch(upcoming[i] + c * sizeof(T));
-        tile.add(input, [&](int i) { return load_reg(rows[i] + c); });
+      for (; c < tail.begin; c += kLine) {
+        SAMEBITS_UNROLL for (int i = part; i < kWidth; i += kRegs) prefetch(upcoming[i], c * sizeof(T));
+        SAMEBITS_UNROLL for (int step = 0; step < kLine; step += kVec) {
+          dot_step(sums, x, c + step, [&](int i) { return load_reg(static_cast<const T*>(rows[i]) + c + step); });
+        }
       }
-      if (whole_end < columns.end) tile.add(input, [&](int i) { return load_reg(tails[i] + part * kRegLanes); });
-      SAMEBITS_UNROLL for (int i = 0; i < kRows * kWidth; ++i) sums[i].regs[part] = tile.sums[i / kWidth][i % kWidth];
+      for (; c - part * kRegLanes < tail.end; c += kVec) {
+        dot_step(sums, x, c, [&](int i) { return load_reg(tails[i] + (c - tail.begin)); });
+      }
+      SAMEBITS_UNROLL for (int i = 0; i < kRows * kWidth; ++i) dot[i].regs[part] = sums[i / kWidth][i % kWidth];
     }
     alignas(64) float results[round_up(kRows * kWidth, kRegLanes)];
-    sum_each(sums, results);
+    sum_each(dot, results);
     SAMEBITS_UNROLL for (int r = 0; r < kRows; ++r) std::memcpy(dots[r] + first, results + r * kWidth, 4 * kWidth);
   }
-  shared_prefetcher = prefetcher;
 }
 
 // kWidth registers of columns. A row that does not see a panel row skips it, because zero times NaN is NaN.
 template <int kRows, int kWidth, bool kGuarded, class T, class Load>
 SAMEBITS_INLINE void weigh_columns(TotalsRow* totals, const RowWeights& w, const Panel& panel, int64_t column,
                                    Prefetcher prefetcher, Load load_columns) {
-  Tile<kRows, kWidth> tile;
-  for (int64_t i = panel.span.begin; i < panel.span.end; ++i, prefetcher.advance(1)) {
+  Reg sums[kRows][kWidth] = {};
+  for (int64_t i = panel.span.begin; i < panel.span.end; ++i) {
+    const void* upcoming = *prefetcher.take(1);
     SAMEBITS_UNROLL for (size_t byte = 0; byte < kWidth * kRegLanes * sizeof(T); byte += kCacheLine) {
-      prefetch(prefetcher.address(0) + column * sizeof(T) + byte);
+      prefetch(upcoming, column * sizeof(T) + byte);
     }
     const T* row = static_cast<const T*>(panel.rows[i]) + column;
     Reg values[kWidth];
@@ -111,13 +112,13 @@ SAMEBITS_INLINE void weigh_columns(TotalsRow* totals, const RowWeights& w, const
     SAMEBITS_UNROLL for (int r = 0; r < kRows; ++r) {
       if (kGuarded && w.seen && (i < w.seen[r].begin || i >= w.seen[r].end)) continue;
       const Reg weight = splat_reg(w.weights[r][i]);
-      SAMEBITS_UNROLL for (int c = 0; c < kWidth; ++c) tile.sums[r][c] = fma(weight, values[c], tile.sums[r][c]);
+      SAMEBITS_UNROLL for (int c = 0; c < kWidth; ++c) sums[r][c] = fma(weight, values[c], sums[r][c]);
     }
   }
   SAMEBITS_UNROLL for (int r = 0; r < kRows; ++r) {
     SAMEBITS_UNROLL for (int c = 0; c < kWidth; ++c) {
       float* total = totals[r] + column + c * kRegLanes;
-      spill(total, fma(load_reg(total), splat_reg(w.rescale[r]), tile.sums[r][c]));
+      spill(total, fma(load_reg(total), splat_reg(w.rescale[r]), sums[r][c]));
     }
   }
 }
@@ -143,9 +144,18 @@ __attribute__((noinline)) void weigh_group(TotalsRow* totals, const RowWeights& 
 
 template <class T>
 void dot_products(PanelRow* dots, const WideRow* x, int rows, const Panel& panel, Span columns) {
+  // Tiles take whole runs of four rows, so the span is extended with copies of its ends.
+  const Span span = panel.span, runs{span.begin / kWidestTile * kWidestTile, round_up(span.end, kWidestTile)};
+  const void* padded[kPanel];
+  for (int i = runs.begin; runs.size() != span.size() && i < runs.end; ++i) {
+    padded[i] = panel.rows[lesser(greater(i, span.begin), span.end - 1)];
+  }
+  const Panel whole{runs.size() != span.size() ? padded : panel.rows, runs, panel.upcoming};
   Prefetcher prefetcher(panel, ceil_div(rows, kTileRows));
-  for_each_group(
-      rows, [&](int first, auto count) { dot_group<count(), T>(dots + first, x + first, panel, columns, prefetcher); });
+  for_each_group(rows, [&](int first, auto count) {
+    dot_group<count(), T>(dots + first, x + first, whole, columns, prefetcher);
+    prefetcher.take(runs.size());
+  });
 }
 
 template <class T>
@@ -154,7 +164,7 @@ void add_weighted_rows(TotalsRow* totals, const RowWeights& w, int rows, const P
   for_each_group(rows, [&](int first, auto count) {
     const RowWeights group{w.weights + first, w.rescale + first, w.seen ? w.seen + first : nullptr};
     weigh_group<count(), T>(totals + first, group, panel, columns, prefetcher);
-    prefetcher.advance(panel.span.size());
+    prefetcher.take(panel.span.size());
   });
 }
 

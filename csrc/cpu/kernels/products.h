@@ -34,7 +34,7 @@ SAMEBITS_INLINE Span even_part(int size, int step, int64_t index, int parts) {
 struct Panel {
   const void* const* rows;  // only those in `span` are used
   Span span;
-  // kPanel addresses, valid or not, of the rows that the caller will want next. They are prefetched at an even pace.
+  // The addresses of the rows that the caller will want next. They are prefetched at an even pace.
   const void* const* upcoming;
 };
 

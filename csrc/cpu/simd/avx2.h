@@ -56,6 +56,11 @@ SAMEBITS_INLINE Reg look_up(const float* table, const uint8_t* codes) {
                           _mm256_permutevar8x32_ps(load_reg(table + 8), (__m256i)index), (__m256)(index << 28));
 }
 
+SAMEBITS_INLINE Reg in_register(Reg value) {
+  asm("" : "+v"(value));
+  return value;
+}
+
 SAMEBITS_INLINE Reg fma(Reg a, Reg b, Reg c) { return _mm256_fmadd_ps(a, b, c); }
 SAMEBITS_INLINE Reg max(Reg a, Reg b) { return _mm256_max_ps(a, b); }
 SAMEBITS_INLINE Reg min(Reg a, Reg b) { return _mm256_min_ps(a, b); }

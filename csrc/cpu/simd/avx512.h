@@ -58,6 +58,11 @@ SAMEBITS_INLINE Reg look_up(const float* table, const uint8_t* codes) {
   return _mm512_permutexvar_ps((__m512i)index, load_reg(table));
 }
 
+SAMEBITS_INLINE Reg in_register(Reg value) {
+  asm("" : "+v"(value));
+  return value;
+}
+
 SAMEBITS_INLINE Reg fma(Reg a, Reg b, Reg c) { return _mm512_fmadd_ps(a, b, c); }
 SAMEBITS_INLINE Reg max(Reg a, Reg b) { return _mm512_max_ps(a, b); }
 SAMEBITS_INLINE Reg min(Reg a, Reg b) { return _mm512_min_ps(a, b); }

@@ -59,6 +59,9 @@ __attribute__((noinline)) inline Reg fma(Reg a, Reg b, Reg c) {
 }
 #endif
 
+// Keeps the compiler from loading a value again for each of its uses.
+SAMEBITS_INLINE Reg in_register(Reg value) { return value; }
+
 // Both give `b` if either is NaN.
 SAMEBITS_INLINE Reg max(Reg a, Reg b) { return a > b ? a : b; }
 SAMEBITS_INLINE Reg min(Reg a, Reg b) { return a < b ? a : b; }

@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "params/views.h"
+#include "cpu/span.h"
 #include "samebits/context.h"
 
 namespace samebits::cpu {
@@ -34,6 +34,13 @@ void parallel_for(const Context& context, int64_t count, double work, Body body)
     }
   };
   threads > 1 ? context.parallel_for(threads, drain, &queue) : drain(0, 1, &queue);
+}
+
+// Cuts [0, size) at multiples of `step` into a range for each thread, and calls body(range). `work` is for one index.
+template <class Body>
+void parallel_ranges(const Context& context, int size, int step, double work, Body body) {
+  const int parts = lesser(threads_for(context, work * size), ceil_div(size, step));
+  parallel_for(context, parts, work * size / parts, [&](int64_t part) { body(even_part(size, step, part, parts)); });
 }
 
 }  // namespace samebits::cpu

@@ -1,4 +1,4 @@
-// candidate_head. A task owns a slab of `up` and keeps each row's survivors in the workspace; then a task owns a row.
+// candidate_head. A task owns a range of slabs of `up` and keeps each row's survivors in the workspace; then a task owns a row.
 //
 // All three stages have the order of sums of matrix.h. An int8 row's scale comes last.
 #include "params/candidate_head.h"
@@ -32,13 +32,15 @@ void project(const CandidateHeadParams& p, Span outputs) {
 // A group's 16 values are rounded to T once, and its codes look them up.
 template <class T>
 void widen_int4(float* target, const uint8_t* codes, const T* scales, int width) {
-  alignas(64) float tables[kSlice / kInt4Group][kVec];
-  for (int group = 0; group * kInt4Group < width; ++group) {
+  for (int first = 0; first < width; first += kInt4Group, scales += 2) {
     T rounded[kVec];
-    store(rounded, fma(lane_numbers(), splat(widen(scales[2 * group])), splat(widen(scales[2 * group + 1]))));
-    spill(tables[group], load(rounded));
+    store(rounded, fma(lane_numbers(), splat(widen(scales[0])), splat(widen(scales[1]))));
+    float table[kVec];
+    spill(table, load(rounded));
+    SAMEBITS_UNROLL for (int i = 0; i < kInt4Group; i += kRegLanes) {
+      if (first + i < width) spill(target + first + i, look_up(table, codes + first / 2 + i / 2));
+    }
   }
-  for (int i = 0; i < width; i += kRegLanes) spill(target + i, look_up(tables[i / kInt4Group], codes + i / 2));
 }
 
 // Widens a few rows at a time, which stay in L1.
@@ -82,42 +84,63 @@ CandidateKey keep_best(CandidateKey* keys, int count, int kept) {
   return keys[kept - 1];
 }
 
-// One row's best tokens so far, of one slab.
-struct Survivors {
-  CandidateKey floor = kNoCandidate;
-  int count = 0;
+// One row's best tokens so far.
+class Survivors {
+ public:
+  Survivors() = default;
+  // A short list is pruned often, which raises the floor early.
+  Survivors(CandidateKey* list, int room, int kept) : list_(list), limit_(lesser(room, 2 * kept + kVec)), kept_(kept) {}
 
-  // Whether none of the scores can be kept, as is nearly always so.
-  bool rules_out(const Vec& scores) const {
-    return sum(if_less(scores, splat(score_of(floor)), splat(0), splat(1))) == 0;
-  }
-  void offer(const CandidateHeadParams& p, CandidateKey* list, CandidateKey key) {
-    if (key < floor) return;
-    if (count == p.launch.capacity) {
-      floor = keep_best(list, count, p.candidates);
-      count = p.candidates;
+  int count() const { return count_; }
+
+  void offer(const Vec& scores, int first_id, int count) {
+    if (sum(if_less(scores, splat(least_), splat(0), splat(1))) == 0) return;  // nearly always
+    float lanes[kVec];
+    spill(lanes, scores);
+    for (int i = 0; i < count; ++i) {
+      if (!(lanes[i] < least_)) offer(candidate_key(lanes[i], first_id + i));
     }
-    list[count++] = key;
   }
+
+ private:
+  void offer(CandidateKey key) {
+    if (key < floor_) return;
+    if (count_ == limit_) {
+      floor_ = keep_best(list_, count_, kept_);
+      least_ = score_of(floor_);
+      count_ = kept_;
+    }
+    list_[count_++] = key;
+  }
+
+  CandidateKey* list_;
+  int limit_, kept_, count_ = 0;
+  CandidateKey floor_ = kNoCandidate;
+  float least_ = -INFINITY;  // the floor's score
 };
 
+// A row's lists for consecutive slabs lie end to end, and serve as one.
 template <class T>
-void shortlist_slab(const CandidateHeadParams& p, int block) {
-  const int begin = block * p.launch.slab;
+void shortlist_slabs(const CandidateHeadParams& p, Span blocks) {
   Survivors survivors[kLastBucket];
-  score_tokens<T>(p, {begin, lesser(begin + p.launch.slab, p.vocab)}, [&](int first, int count, PanelRow* scores) {
-    alignas(64) PanelRow scales = {};
-    for (int i = 0; i < count; ++i) scales[i] = p.format == UpFormat::kInt8 ? widen(*p.up_scale.row<T>(first + i)) : 1;
+  for (int row = 0; row < p.rows; ++row) {
+    survivors[row] = {p.list(row, blocks.begin), blocks.size() * p.launch.capacity, p.candidates};
+  }
+  const Span ids{blocks.begin * p.launch.slab, lesser(blocks.end * p.launch.slab, p.vocab)};
+  score_tokens<T>(p, ids, [&](int first, int count, const PanelRow* scores) {
+    alignas(64) PanelRow scales;
+    std::fill_n(scales, kPanel, 1.0f);
+    for (int i = 0; p.format == UpFormat::kInt8 && i < count; ++i) scales[i] = widen(*p.up_scale.row<T>(first + i));
     for (int row = 0; row < p.rows; ++row) {
-      for (int run = 0; run < count; run += kVec) {
-        if (survivors[row].rules_out(load(scores[row] + run) * load(scales + run))) continue;
-        for (int i = run; i < lesser(run + kVec, count); ++i) {
-          survivors[row].offer(p, p.list(row, block), candidate_key(scores[row][i] * scales[i], first + i));
-        }
+      for (int i = 0; i < count; i += kVec) {
+        survivors[row].offer(load(scores[row] + i) * load(scales + i), first + i, lesser(count - i, kVec));
       }
     }
   });
-  for (int row = 0; row < p.rows; ++row) p.header(row, block).count = survivors[row].count;
+  for (int row = 0; row < p.rows; ++row) {
+    for (int block = blocks.begin; block < blocks.end; ++block) p.header(row, block).count = 0;
+    p.header(row, blocks.begin).count = survivors[row].count();
+  }
 }
 
 // Joins the row's lists where they lie, and leaves the shortlist at the front.
@@ -164,12 +187,10 @@ void launch(Backend<isa> backend, const CandidateHeadParams& p) {
     using T = decltype(element);
     const double row_work = p.rows + kElementWork;
     if (p.down.data) {
-      const int parts = lesser(threads_for(backend.context, row_work * p.rank * p.hidden_size), ceil_div(p.rank, kVec));
-      parallel_for(backend.context, parts, row_work * p.rank * p.hidden_size / parts,
-                   [&](int64_t part) { project<T>(p, even_part(p.rank, kVec, part, parts)); });
+      parallel_ranges(backend.context, p.rank, kVec, row_work * p.hidden_size, [&](Span outputs) { project<T>(p, outputs); });
     }
-    parallel_for(backend.context, p.launch.blocks, row_work * p.launch.slab * p.rank,
-                 [&](int64_t block) { shortlist_slab<T>(p, static_cast<int>(block)); });
+    parallel_ranges(backend.context, p.launch.blocks, 1, row_work * p.launch.slab * p.rank,
+                    [&](Span blocks) { shortlist_slabs<T>(p, blocks); });
     parallel_for(backend.context, p.rows, kElementWork * p.candidates * p.hidden_size, [&](int64_t index) {
       const int row = static_cast<int>(index);
       CandidateKey* keys = merge_lists(p, row);

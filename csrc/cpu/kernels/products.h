@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cpu/simd/reduce.h"
+#include "cpu/span.h"
 
 namespace samebits::cpu {
 inline namespace SAMEBITS_ISA {
@@ -18,18 +19,6 @@ inline constexpr int kSlice = 1024;  // the widest dot product: a tile's rows st
 using WideRow = float[kSlice + kVec];
 using TotalsRow = float[kSlice / 2 + kVec];
 using PanelRow = float[kPanel];  // a number for each row of a panel
-
-struct Span {
-  int begin, end;
-
-  SAMEBITS_INLINE int size() const { return end - begin; }
-};
-
-// Part `index` of [0, size) cut into `parts`, at multiples of `step`.
-SAMEBITS_INLINE Span even_part(int size, int step, int64_t index, int parts) {
-  const auto cut = [&](int64_t i) { return clamp_to_int(ceil_div(size, step) * i / parts * step, 0, size); };
-  return {cut(index), cut(index + 1)};
-}
 
 struct Panel {
   const void* const* rows;  // only those in `span` are used

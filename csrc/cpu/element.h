@@ -121,4 +121,10 @@ SAMEBITS_INLINE void with_element(DType dtype, Body body) {
   }
 }
 
+// The same for the types of a cache.
+template <class Body>
+SAMEBITS_INLINE void with_stored(DType dtype, Body body) {
+  dtype == DType::kFloat8E4M3 ? body(Float8{}) : with_element(dtype, body);
+}
+
 }  // namespace samebits::cpu

@@ -1,65 +1,53 @@
 // attention: where a unit's queries, keys and outputs are. lanes.h deals the work, and attention_tile.h does it. Only
 // keys that some row of the unit sees are read. params/attention.h has the order of sums.
 #include "cpu/kernels/lanes.h"
-#include "params/attention_geometry.h"
 
 namespace samebits::cpu {
 namespace {
 
-struct DealtTiles : LaneTiles {
-  int after(int tile) const { return tile + lanes; }
-  int lanes_used() const { return lesser(end, lanes); }
+// Tile t is in lane t % lanes. The first tile's lane need not be the first lane.
+struct AttentionWalk {
+  int tile, end, lanes;
+
+  bool done() const { return tile >= end; }
+  void advance() { tile += lanes; }
 };
 
-template <class T, class Stored>
 class AttentionReader;
 
-template <class T, class Stored>
-struct AttentionJob {
-  using Reader = AttentionReader<T, Stored>;
-
-  const AttentionParams& p;
-  Unit unit;
-  int kv_head;
-
-  int rows() const { return unit.count; }
-  int value_dim() const { return p.cache.head_dim; }
-  int query(int row) const { return (unit.first + row) / p.group; }
-  int head(int row) const { return kv_head * p.group + (unit.first + row) % p.group; }
+struct AttentionJob : UnitRows {
+  using Reader = AttentionReader;
 
   // A tree node may lie at any depth up to its row's number.
-  KeyRange keys() const {
-    return visible_keys(p, unit.sequence, unit.sequence.tree ? 0 : query(0), query(unit.count - 1));
-  }
-  DealtTiles tiles() const { return {LaneTiles::of(keys(), p.launch.lanes)}; }
+  KeyRange keys = unit.count == 0
+                      ? KeyRange{0, 0}
+                      : visible_keys(p, unit.sequence, unit.sequence.tree ? 0 : query(0), query(unit.count - 1));
 
-  void finish(int row, const SoftmaxRow& state) const {
-    const int b = unit.sequence.batch, h = head(row), n = unit.sequence.first_row + query(row);
-    float sink = -INFINITY;
-    if (p.sinks) sink = p.float_sinks ? *p.sinks.row<float>(0, h, 0) : widen(*p.sinks.row<T>(0, h, 0));
-    state.finish(p.out.row<T>(b, h, n), p.lse ? p.lse.row<float>(b, h, n) : nullptr, value_dim(), sink,
-                 p.cache.v.head_scale(kv_head));
+  int tiles() const { return keys.tiles(); }
+  int chains() const { return lesser<int>(tiles(), p.launch.lanes); }
+  AttentionWalk walk(int chain) const {
+    const int wrapped = greater(keys.first_tile() % p.launch.lanes + chains() - p.launch.lanes, 0);
+    return {keys.first_tile() + chain - wrapped + (chain < wrapped ? chains() : 0), keys.end_tile(), p.launch.lanes};
   }
 };
 
-template <class T, class Stored>
 class AttentionReader {
  public:
-  AttentionReader(const AttentionJob<T, Stored>& job, RowBlock& block)
-      : p_(job.p), s_(job.unit.sequence), keys_(job.keys()), rows_(job.rows()), kv_head_(job.kv_head), block_(block) {
+  AttentionReader(const AttentionJob& job, RowBlock& block)
+      : p_(job.p), s_(job.unit.sequence), keys_(job.keys), rows_(job.unit.count), kv_head_(job.kv_head), block_(block) {
     const auto parent_of = [&](int node) { return p_.parents.at(s_.batch, s_.first_row + node); };
     for (int r = 0; r < rows_; ++r) {
-      const int query = job.query(r), head = job.head(r);
-      widen_row(block.query(r), p_.q.row<T>(s_.batch, head, s_.first_row + query), p_.cache.head_dim);
-      const uint64_t path = s_.tree ? path_mask(query, parent_of) : 0;
-      const int depth = s_.tree ? __builtin_popcountll(path) - 1 : query;
-      views_[r] = {visible_keys(p_, s_, depth, depth), path, s_.prefix() + depth, alibi_slope(p_, s_, head)};
+      block.load_query(r, p_.dtype, p_.q, job.place(r), p_.cache.head_dim);
+      const uint64_t path = s_.tree ? path_mask(job.query(r), parent_of) : 0;
+      const int depth = s_.tree ? __builtin_popcountll(path) - 1 : job.query(r);
+      views_[r] = {visible_keys(p_, s_, depth, depth), path, s_.prefix() + depth,
+                   alibi_slope(p_, s_, job.place(r).head)};
     }
   }
 
-  void locate(int tile) {
+  void locate(const AttentionWalk& walk) {
     std::swap(current_, next_);
-    next_->position = tile * kKeyTile;
+    next_->position = walk.tile * kKeyTile;
     locate_keys(*next_, within_tile(keys_, next_->position), 0);
   }
 
@@ -86,23 +74,19 @@ class AttentionReader {
     int position = 0;  // of key 0
   };
 
-  static Span within_tile(KeyRange keys, int position) {
-    return {greater(keys.begin - position, 0), lesser(keys.end - position, kKeyTile)};
-  }
-
   void attend_rows(Span rows, uint64_t path) {
     Tile& tile = *current_;
     const Span keys = block_.set_views(rows, [&](int r) { return within_tile(views_[r].keys, tile.position); });
     if (keys.size() <= 0) return;
     if (path != 0) locate_keys(tile, keys, path);
     const Span columns{0, p_.cache.head_dim};
-    block_.score_keys<Stored>(rows, {tile.k.rows, keys, tile.v.rows}, columns);
+    block_.score_keys(rows, {p_.cache.dtype, tile.k.rows, keys, tile.v.rows}, columns);
     block_.update_softmax(rows, [&](int r, int key, const Vec& dots) __attribute__((always_inline)) {
       const Vec scores = dots * load(tile.score_scales.of_key + key);
       return p_.score_cap == 0 && !p_.alibi_slopes ? scores : capped_and_biased(scores, views_[r], tile.position + key);
     });
-    block_.accumulate_values<Stored>(rows, {tile.v.rows, keys, next_->k.rows}, columns,
-                                     p_.cache.v.token_scales ? &tile.value_scales : nullptr);
+    block_.accumulate_values(rows, {p_.cache.dtype, tile.v.rows, keys, next_->k.rows}, columns,
+                             p_.cache.v.token_scales ? &tile.value_scales : nullptr);
   }
 
   SAMEBITS_INLINE Vec capped_and_biased(Vec scores, const View& view, int position) const {
@@ -121,6 +105,7 @@ class AttentionReader {
   // A run of keys in one page at a time.
   void locate_keys(Tile& tile, Span keys, uint64_t path) const {
     const CacheSide &k = p_.cache.k, &v = p_.cache.v;
+    const int bytes = element_bytes(p_.cache.dtype);
     std::fill_n(tile.score_scales.of_key, kKeyTile, p_.score_scale * k.head_scale(kv_head_));
     for (int key = keys.begin, run; key < keys.end; key += run) {
       const Place place = p_.cache.place_of(s_.index, slot_of(tile.position + key, path));
@@ -130,8 +115,12 @@ class AttentionReader {
         continue;
       }
       run = path != 0 ? 1 : lesser(keys.end - key, p_.cache.page_size - place.offset);
-      tile.k.point(key, run, k.rows.row<Stored>(place.page, kv_head_, place.offset), k.rows.row_stride);
-      tile.v.point(key, run, v.rows.row<Stored>(place.page, kv_head_, place.offset), v.rows.row_stride);
+      const auto point = [&](TileRows& rows, const HeadRows& side) {
+        const int64_t first = side.offset(place.page, kv_head_, place.offset);
+        rows.point(key, run, static_cast<const char*>(side.data) + first * bytes, side.row_stride * bytes);
+      };
+      point(tile.k, k.rows);
+      point(tile.v, v.rows);
       if (k.token_scales) {
         tile.score_scales.gather(key, run, k.scale_address(place, kv_head_), k.scales.row_stride, p_.score_scale);
       }
@@ -148,34 +137,12 @@ class AttentionReader {
   Tile tiles_[2], *current_ = tiles_, *next_ = tiles_ + 1;
 };
 
-template <class Job>
-void clear_unowned_rows(const AttentionParams& p) {
-  const UnownedRows unowned(p);
-  SoftmaxRow empty;
-  empty.clear(p.cache.head_dim);
-  for (int i = 0; i < unowned.count; ++i) {
-    Unit unit{};
-    unit.sequence.first_row = unowned.row(i);
-    for (int h = 0; h < p.cache.heads * p.group; ++h) Job{p, unit, h / p.group}.finish(h % p.group, empty);
-  }
-}
-
-template <class Job>
-void attention(const Context& context, const AttentionParams& p) {
-  if (p.row_offsets) clear_unowned_rows<Job>(p);
-  run_units(context, p.launch.pool, p.launch.units, p.cache.heads, p.launch.lanes, 2.0 * p.cache.head_dim,
-            [&](int unit, int kv_head) { return Job{p, read_unit(p, unit, kCpuRowTile), kv_head}; });
-}
-
 }  // namespace
 
 template <Isa isa>
 void launch(Backend<isa> backend, const AttentionParams& p) {
-  with_element(p.dtype, [&](auto element) {
-    using T = decltype(element);
-    p.cache.dtype == DType::kFloat8E4M3 ? attention<AttentionJob<T, Float8>>(backend.context, p)
-                                        : attention<AttentionJob<T, T>>(backend.context, p);
-  });
+  run_units(backend.context, p, 2.0 * p.cache.head_dim,
+            [&](int unit, int kv_head) { return AttentionJob{{p, read_unit(p, unit, kCpuRowTile), kv_head}}; });
 }
 
 template void launch(Backend<kIsa>, const AttentionParams&);

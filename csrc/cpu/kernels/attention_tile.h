@@ -8,11 +8,21 @@
 
 #include "cpu/kernels/products.h"
 #include "cpu/kernels/softmax.h"
+#include "params/attention_geometry.h"
 
 namespace samebits::cpu {
 inline namespace SAMEBITS_ISA {
 
 static_assert(kKeyTile == kPanel && kMaxHeadDim * sizeof(float) <= sizeof(TotalsRow));
+
+// Where a row is in q, and in the results.
+struct RowPlace {
+  int batch, head, row;
+};
+
+SAMEBITS_INLINE Span within_tile(KeyRange keys, int first_key) {
+  return {greater(keys.begin - first_key, 0), lesser(keys.end - first_key, kKeyTile)};
+}
 
 // What a page outside the pool reads as.
 alignas(64) inline constexpr WideRow kZeroRow = {};
@@ -23,9 +33,8 @@ struct TileRows {
 
   TileRows() { std::fill_n(rows, kKeyTile, kZeroRow); }
 
-  template <class Stored>
-  SAMEBITS_INLINE void point(int key, int count, const Stored* first, int64_t stride) {
-    for (int i = 0; i < count; ++i) rows[key + i] = first + i * stride;
+  SAMEBITS_INLINE void point(int key, int count, const char* first, int64_t step_bytes) {
+    for (int i = 0; i < count; ++i) rows[key + i] = first + i * step_bytes;
   }
 };
 
@@ -41,9 +50,13 @@ class RowBlock {
  public:
   RowBlock(int rows, int value_dim) : rows_(rows), value_dim_(value_dim) {
     std::memset(scores_, 0, rows * sizeof *scores_);
+    std::memset(spare_, 0, rows * sizeof *spare_);
   }
 
-  float* query(int row) { return q_[row]; }
+  void load_query(int row, DType dtype, const HeadRows& q, RowPlace at, int width) {
+    with_stored(dtype,
+                [&](auto stored) { widen_row(q_[row], q.row<decltype(stored)>(at.batch, at.head, at.row), width); });
+  }
 
   void start_chain() {
     for (int r = 0; r < rows_; ++r) {
@@ -70,9 +83,20 @@ class RowBlock {
     return any;
   }
 
-  template <class Stored>
   void score_keys(Span rows, const Panel& keys, Span columns) {
-    dot_products<Stored>(scores_ + rows.begin, q_ + rows.begin, rows.size(), keys, columns);
+    dot_products(scores_ + rows.begin, q_ + rows.begin, rows.size(), keys, columns);
+  }
+
+  // In place of score_keys(), for keys that come in parts: adds up each part's dot products, times its scales.
+  void score_part(Span rows, const Panel& keys, Span columns, int query_shift, const TileScales& scales) {
+    dot_products(spare_ + rows.begin, q_ + rows.begin, rows.size(), keys, columns, query_shift);
+    const bool first = columns.begin + query_shift == 0;
+    for (int r = rows.begin; r < rows.end; ++r) {
+      for (int i = 0; i < kKeyTile; i += kVec) {
+        spill(scores_[r] + i,
+              fma(load(spare_[r] + i), load(scales.of_key + i), first ? splat(0) : load(scores_[r] + i)));
+      }
+    }
   }
 
   // Turns dot products into weights. score_of(row, first key, dots) gives 16 scores in base 2.
@@ -106,14 +130,13 @@ class RowBlock {
   }
 
   // `scales`, if given, multiplies each key's values.
-  template <class Stored>
   void accumulate_values(Span rows, const Panel& values, Span columns, const TileScales* scales) {
     for (int r = rows.begin; scales && r < rows.end; ++r) {
       for (int i = 0; i < kKeyTile; i += kVec) spill(spare_[r] + i, load(scores_[r] + i) * load(scales->of_key + i));
     }
     const RowWeights weights{(scales ? spare_ : scores_) + rows.begin, rescale_ + rows.begin,
                              views_differ_ ? seen_ + rows.begin : nullptr};
-    add_weighted_rows<Stored>(values_ + rows.begin, weights, rows.size(), values, columns);
+    add_weighted_rows(values_ + rows.begin, weights, rows.size(), values, columns);
   }
 
  private:

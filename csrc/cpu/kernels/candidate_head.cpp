@@ -1,4 +1,5 @@
-// candidate_head. A task owns a range of slabs of `up` and keeps each row's survivors in the workspace; then a task owns a row.
+// candidate_head. A task owns a range of slabs of `up` and keeps each row's survivors in the workspace; then a task
+// owns a row.
 //
 // All three stages have the order of sums of matrix.h. An int8 row's scale comes last.
 #include "params/candidate_head.h"
@@ -26,7 +27,7 @@ void project(const CandidateHeadParams& p, Span outputs) {
         store_first(p.projected.row<T>(row) + first + i, load(sums[row] + i), count - i);
     }
   };
-  product.template run<T>(outputs, [&](int output) { return p.down.row<T>(output); }, write);
+  product.run(p.dtype, outputs, [&](int output) { return p.down.row<T>(output); }, write);
 }
 
 // A group's 16 values are rounded to T once, and its codes look them up.
@@ -59,7 +60,7 @@ void multiply_int4(const CandidateHeadParams& p, PanelRow* dots, const WideRow* 
       widen_int4(widened[i % kAtOnce], p.up.row<uint8_t>(id) + slice.begin / 2,
                  p.up_scale.row<T>(id) + slice.begin / kInt4Group * 2, slice.size());
     }
-    dot_products<float>(dots, x, p.rows, {rows, span, rows}, {0, slice.size()});
+    dot_products(dots, x, p.rows, {DType::kFloat32, rows, span, rows}, {0, slice.size()});
   }
 }
 
@@ -68,9 +69,9 @@ template <class T, class Consume>
 void score_tokens(const CandidateHeadParams& p, Span ids, Consume consume) {
   MatrixProduct<T> product(p.rows, p.rank, [&](int row) { return p.projected.row<T>(row); });
   if (p.format == UpFormat::kPlain) {
-    product.template run<T>(ids, [&](int id) { return p.up.row<T>(id); }, consume);
+    product.run(p.dtype, ids, [&](int id) { return p.up.row<T>(id); }, consume);
   } else if (p.format == UpFormat::kInt8) {
-    product.template run<int8_t>(ids, [&](int id) { return p.up.row<int8_t>(id); }, consume);
+    product.run(DType::kInt8, ids, [&](int id) { return p.up.row<int8_t>(id); }, consume);
   } else {
     product.run_steps(ids, consume, [&](PanelRow* dots, int first, Span slice) {
       multiply_int4<T>(p, dots, product.inputs(), {first, lesser(first + kPanel, ids.end)}, slice);
@@ -161,7 +162,7 @@ void rescore(const CandidateHeadParams& p, int row, CandidateKey* keys) {
   const auto rekey = [&](int first, int count, const PanelRow* logits) {
     for (int i = 0; i < count; ++i) keys[first + i] = logit_key(logits[0][i], id_of(keys[first + i]));
   };
-  product.template run<T>({0, p.candidates}, [&](int i) { return p.lm_head.row<T>(id_of(keys[i])); }, rekey);
+  product.run(p.dtype, {0, p.candidates}, [&](int i) { return p.lm_head.row<T>(id_of(keys[i])); }, rekey);
 }
 
 void write_sorted(const CandidateHeadParams& p, int row, CandidateKey* keys) {
@@ -187,7 +188,8 @@ void launch(Backend<isa> backend, const CandidateHeadParams& p) {
     using T = decltype(element);
     const double row_work = p.rows + kElementWork;
     if (p.down.data) {
-      parallel_ranges(backend.context, p.rank, kVec, row_work * p.hidden_size, [&](Span outputs) { project<T>(p, outputs); });
+      parallel_ranges(backend.context, p.rank, kVec, row_work * p.hidden_size,
+                      [&](Span outputs) { project<T>(p, outputs); });
     }
     parallel_ranges(backend.context, p.launch.blocks, 1, row_work * p.launch.slab * p.rank,
                     [&](Span blocks) { shortlist_slabs<T>(p, blocks); });

@@ -1,10 +1,10 @@
-// Deals the lanes of attention and of MLA to threads. A task owns one unit of one KV head, and a range of its lanes. If
-// that is all of them it folds as it goes; otherwise partials pass through the workspace. The bits are the same.
+// Deals the work of attention and of MLA to threads. A chain is a lane that holds keys. A task owns one unit of one KV
+// head, and a range of its chains. If that is all of them it folds as it goes; otherwise partials pass through the
+// workspace. The bits are the same.
 //
-// A `Job` is a unit of one head, and is cheap to make. It has:
-//   rows(), value_dim(), and tiles(): a LaneTiles
-//   finish(row, SoftmaxRow)
-//   a type Reader, made from the job and a RowBlock, whose queries it loads. locate(tile) finds a tile's keys, and
+// A `Job` adds to UnitRows, and is cheap to make. It has:
+//   tiles(), chains(), and walk(chain), which names that chain's tiles through done() and advance()
+//   a type Reader, made from the job and a RowBlock, whose queries it loads. locate(walk) finds a tile's keys, and
 //   attend() runs the tile that was located before the last one, prefetching the last.
 #pragma once
 
@@ -14,118 +14,131 @@
 namespace samebits::cpu {
 inline namespace SAMEBITS_ISA {
 
-template <class Tiles>
-SAMEBITS_INLINE int next_lane_with_keys(const Tiles& tiles, int lane, int end) {
-  while (lane < end && tiles.first_of(lane) >= tiles.end) ++lane;
-  return lane;
+// The rows of one unit and one KV head.
+struct UnitRows {
+  const AttentionParams& p;
+  Unit unit;
+  int kv_head;
+
+  int query(int row) const { return (unit.first + row) / p.group; }
+  RowPlace place(int row) const {
+    return {unit.sequence.batch, kv_head * p.group + (unit.first + row) % p.group,
+            unit.sequence.first_row + query(row)};
+  }
+
+  void finish(int row, const SoftmaxRow& state) const {
+    const RowPlace at = place(row);
+    with_element(p.dtype, [&](auto element) {
+      using T = decltype(element);
+      float sink = -INFINITY;
+      if (p.sinks) sink = p.float_sinks ? *p.sinks.row<float>(0, at.head, 0) : widen(*p.sinks.row<T>(0, at.head, 0));
+      float* lse = p.lse ? p.lse.row<float>(at.batch, at.head, at.row) : nullptr;
+      state.finish(p.out.row<T>(at.batch, at.head, at.row), lse, p.cache.head_dim, sink, p.cache.v.head_scale(kv_head));
+    });
+  }
+};
+
+inline void clear_unowned_rows(const AttentionParams& p) {
+  const UnownedRows unowned(p);
+  SoftmaxRow empty;
+  empty.clear(p.cache.head_dim);
+  for (int i = 0; i < unowned.count; ++i) {
+    Unit unit{};
+    unit.sequence.first_row = unowned.row(i);
+    for (int h = 0; h < p.cache.heads * p.group; ++h) UnitRows{p, unit, h / p.group}.finish(h % p.group, empty);
+  }
 }
 
-// Calls on_chain(lane, block) at the end of each of `lanes` that has keys.
-template <class Job, class OnChain>
-void run_lanes(const Job& job, Span lanes, OnChain on_chain) {
-  const auto tiles = job.tiles();
-  int lane = next_lane_with_keys(tiles, lanes.begin, lanes.end);
-  if (lane == lanes.end) return;
-  RowBlock block(job.rows(), job.value_dim());
+// Calls on_partial(chain, row, partial) for each row at the end of each of `chains`.
+template <class Job, class OnPartial>
+void run_chains(const Job& job, Span chains, OnPartial on_partial) {
+  if (chains.size() == 0) return;
+  RowBlock block(job.unit.count, job.p.cache.head_dim);
   typename Job::Reader reader(job, block);
-  reader.locate(tiles.first_of(lane));
-  for (int next_lane; lane < lanes.end; lane = next_lane) {
-    next_lane = next_lane_with_keys(tiles, lane + 1, lanes.end);
+  reader.locate(job.walk(chains.begin));
+  for (int chain = chains.begin; chain < chains.end; ++chain) {
     block.start_chain();
-    for (int tile = tiles.first_of(lane); tile < tiles.end; tile = tiles.after(tile)) {
-      const int next = tiles.after(tile);
-      reader.locate(next < tiles.end ? next : next_lane < lanes.end ? tiles.first_of(next_lane) : tile);
-      reader.attend();
+    for (auto walk = job.walk(chain); !walk.done(); reader.attend()) {
+      walk.advance();
+      reader.locate(walk.done() ? job.walk(lesser(chain + 1, chains.end - 1)) : walk);
     }
-    on_chain(lane, block);
+    for (int row = 0; row < job.unit.count; ++row) on_partial(chain, row, block.chain(row));
   }
 }
 
 template <class Job>
-class LaneSchedule {
- public:
-  LaneSchedule(const PartialPool& pool, int lanes, int unit, int head, const Job& job)
-      : pool_(pool), job_(job), lanes_(lanes), unit_(unit), head_(head), width_(job.value_dim()) {}
+void run_whole(const Job& job) {
+  const int width = job.p.cache.head_dim;
+  SoftmaxRow totals[kCpuRowTile];
+  for (int row = 0; row < job.unit.count; ++row) totals[row].clear(width);
+  run_chains(job, {0, job.chains()}, [&](int, int row, const Partial& partial) { totals[row].fold(partial, width); });
+  for (int row = 0; row < job.unit.count; ++row) job.finish(row, totals[row]);
+}
 
-  void run_whole() const {
-    SoftmaxRow totals[kCpuRowTile];
-    for (int r = 0; r < job_.rows(); ++r) totals[r].clear(width_);
-    run(Span{0, lanes_}, totals);
-    for (int r = 0; r < job_.rows(); ++r) job_.finish(r, totals[r]);
+template <class Job>
+void store_partials(const Job& job, int slot, Span chains) {
+  const PartialPool& pool = job.p.launch.pool;
+  run_chains(job, chains, [&](int chain, int row, const Partial& partial) {
+    float* stored = pool.partial(slot, job.kv_head, chain, row);
+    std::memcpy(stored, partial.values, job.p.cache.head_dim * sizeof(float));
+    stored[pool.columns] = partial.max;
+    stored[pool.columns + 1] = partial.sum;
+  });
+}
+
+template <class Job>
+void fold_partials(const Job& job, int slot, int row) {
+  const PartialPool& pool = job.p.launch.pool;
+  SoftmaxRow total;
+  total.clear(job.p.cache.head_dim);
+  for (int chain = 0; chain < job.chains(); ++chain) {
+    const float* stored = pool.partial(slot, job.kv_head, chain, row);
+    total.fold({stored, stored[pool.columns], stored[pool.columns + 1]}, job.p.cache.head_dim);
   }
+  job.finish(row, total);
+}
 
-  // Folds into `totals`, or without them stores partials.
-  void run(Span lanes, SoftmaxRow* totals = nullptr) const {
-    run_lanes(job_, lanes, [&](int lane, const RowBlock& block) {
-      for (int r = 0; r < job_.rows(); ++r)
-        totals ? totals[r].fold(block.chain(r), width_) : store(lane, r, block.chain(r));
-    });
-  }
-
-  void fold_partials(int row) const {
-    const auto tiles = job_.tiles();
-    SoftmaxRow total;
-    total.clear(width_);
-    for (int lane = 0; (lane = next_lane_with_keys(tiles, lane, lanes_)) < lanes_; ++lane) {
-      const float* partial = pool_.partial(unit_, head_, lane, row);
-      total.fold({partial, partial[pool_.columns], partial[pool_.columns + 1]}, width_);
-    }
-    job_.finish(row, total);
-  }
-
- private:
-  void store(int lane, int row, const Partial& chain) const {
-    float* partial = pool_.partial(unit_, head_, lane, row);
-    std::memcpy(partial, chain.values, width_ * sizeof(float));
-    partial[pool_.columns] = chain.max;
-    partial[pool_.columns + 1] = chain.sum;
-  }
-
-  const PartialPool& pool_;
-  const Job job_;
-  const int lanes_, unit_, head_, width_;
-};
-
-// `job_at(unit, head)` makes a job. `work_per_key` is for one row. Lanes are divided only if the pool has a slot for
-// every unit, and only as far as it takes to keep the threads evenly busy.
+// `job_at(unit, KV head)` makes a job, and `work_per_key` is for one row. Chains are divided only if the plan has a
+// slot for every unit, and only as far as it takes to keep the threads evenly busy at these lengths.
 template <class JobAt>
-void run_units(const Context& context, const PartialPool& pool, int units, int heads, int lanes, double work_per_key,
-               JobAt job_at) {
+void run_units(const Context& context, const AttentionParams& p, double work_per_key, JobAt job_at) {
   constexpr int kTasksPerThread = 4;
-  double work = 0, longest = 0;
-  int used_lanes = 0, most_rows = 0;
+  if (p.row_offsets) clear_unowned_rows(p);
+  const int units = p.launch.units, heads = p.cache.heads;
+  double work = 0, longest = 0, fold_work = 0;
+  int most_chains = 1, most_rows = 0;
   for (int unit = 0; unit < units; ++unit) {
     const auto job = job_at(unit, 0);
-    if (job.rows() == 0) continue;
-    const auto tiles = job.tiles();
-    const double cost = (job.rows() + kElementWork) * work_per_key * kKeyTile * greater(tiles.end - tiles.begin, 1);
+    if (job.unit.count == 0) continue;
+    const double cost = (job.unit.count + kElementWork) * work_per_key * kKeyTile * greater(job.tiles(), 1);
     work += cost * heads;
+    fold_work += kElementWork * heads * job.unit.count * job.chains() * p.cache.head_dim;
     longest = greater(longest, cost);
-    used_lanes = greater(used_lanes, tiles.lanes_used());
-    most_rows = greater(most_rows, job.rows());
+    most_chains = greater(most_chains, job.chains());
+    most_rows = greater(most_rows, job.unit.count);
   }
   if (most_rows == 0) return;
   const int threads = threads_for(context, work);
-  const double wanted = threads > 1 && pool.slots >= units ? std::ceil(longest * kTasksPerThread * threads / work) : 1;
-  const int parts = clamp_to_int(static_cast<int64_t>(wanted), 1, greater(used_lanes, 1));
+  const bool may_divide = threads > 1 && p.launch.pool.slots >= units;
+  const int parts =
+      may_divide ? lesser<double>(std::ceil(kTasksPerThread * threads * (longest / work)), most_chains) : 1;
 
   // Units vary fastest, because those of one sequence read the same keys. The later ones see more, so they go first.
   const auto for_each = [&](int per_job, double total_work, auto body) {
     const int64_t tasks = int64_t{units} * per_job * heads;
     parallel_for(context, tasks, total_work / tasks, [&](int64_t task) {
-      const int unit = units - 1 - static_cast<int>(task % units), head = static_cast<int>(task / units / per_job);
-      const auto job = job_at(unit, head);
-      if (job.rows() > 0) body(LaneSchedule(pool, lanes, unit, head, job), job.rows(), task / units % per_job);
+      const int unit = units - 1 - static_cast<int>(task % units);
+      const auto job = job_at(unit, static_cast<int>(task / units / per_job));
+      if (job.unit.count > 0) body(job, unit, static_cast<int>(task / units % per_job));
     });
   };
-  for_each(parts, work, [&](const auto& schedule, int, int64_t part) {
-    parts == 1 ? schedule.run_whole() : schedule.run(even_part(used_lanes, 1, part, parts));
+  if (parts == 1) return for_each(1, work, [](const auto& job, int, int) { run_whole(job); });
+  for_each(parts, work, [&](const auto& job, int slot, int part) {
+    store_partials(job, slot, even_part(job.chains(), 1, part, parts));
   });
-  if (parts == 1) return;
-  for_each(most_rows, kElementWork * units * heads * most_rows * used_lanes * pool.columns,
-           [&](const auto& schedule, int rows, int64_t row) {
-             if (row < rows) schedule.fold_partials(static_cast<int>(row));
-           });
+  for_each(most_rows, fold_work, [](const auto& job, int slot, int row) {
+    if (row < job.unit.count) fold_partials(job, slot, row);
+  });
 }
 
 }  // namespace SAMEBITS_ISA

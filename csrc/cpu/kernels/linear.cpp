@@ -23,7 +23,7 @@ void linear_block(const LinearParams& p, Span rows, Span outputs) {
       }
     }
   };
-  product.template run<T>(outputs, [&](int output) { return p.weight_row<T>(output); }, write);
+  product.run(p.dtype, outputs, [&](int output) { return p.weight_row<T>(output); }, write);
 }
 
 }  // namespace

@@ -20,9 +20,9 @@ class MatrixProduct {
     for (int r = 0; r < rows; ++r) inputs_[r] = input_at(r);
   }
 
-  // Calls consume(first output, count, sums) for each panel of `outputs`. `row_at(o)` points to a row of Stored.
-  template <class Stored, class RowAt, class Consume>
-  void run(Span outputs, RowAt row_at, Consume consume) {
+  // Calls consume(first output, count, sums) for each panel of `outputs`. `row_at(o)` points to a row of `dtype`.
+  template <class RowAt, class Consume>
+  void run(DType dtype, Span outputs, RowAt row_at, Consume consume) {
     const auto locate = [&](const void** rows, int first, int start) {
       for (int i = 0; i < kPanel; ++i) rows[i] = row_at(lesser(first + i, outputs.end - 1)) + start;
     };
@@ -32,8 +32,8 @@ class MatrixProduct {
       std::memcpy(rows, rows + kPanel, kPanel * sizeof *rows);
       slice.end < width_ ? locate(rows + kPanel, first, slice.end) : locate(rows + kPanel, first + kPanel, 0);
       const Span span{0, lesser(outputs.end - first, kPanel)};
-      const Panel panel{rows, span, rows + (rows_ <= kTileRows ? kLead : kPanel)};
-      dot_products<Stored>(dots, x_, rows_, panel, {0, slice.size()});
+      const Panel panel{dtype, rows, span, rows + (rows_ <= kTileRows ? kLead : kPanel)};
+      dot_products(dots, x_, rows_, panel, {0, slice.size()});
     });
   }
 

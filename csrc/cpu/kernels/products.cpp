@@ -46,13 +46,13 @@ SAMEBITS_INLINE void for_each_group(int rows, Body body) {
   }
 }
 
-// sums[r][i] += x[r] * right(i), from `column` on.
+// sums[r][i] += row r of x * right(i)
 template <int kRows, int kWidth, class Right>
-SAMEBITS_INLINE void dot_step(Reg (&sums)[kRows][kWidth], const WideRow* x, int64_t column, Right right) {
+SAMEBITS_INLINE void dot_step(Reg (&sums)[kRows][kWidth], const float* x, Right right) {
   Reg rights[kWidth];
   SAMEBITS_UNROLL for (int i = 0; i < kWidth; ++i) rights[i] = right(i);
   SAMEBITS_UNROLL for (int r = 0; r < kRows; ++r) {
-    const Reg left = in_register(load_reg(x[r] + column));
+    const Reg left = in_register(load_reg(x + r * std::extent_v<WideRow>));
     SAMEBITS_UNROLL for (int i = 0; i < kWidth; ++i) sums[r][i] = fma(left, rights[i], sums[r][i]);
   }
 }
@@ -67,14 +67,14 @@ __attribute__((noinline)) void widen_tails(Tail* tails, const void* const* rows,
 
 // With registers narrower than a Vec, each takes its own pass over the columns, and the tile can be that much larger.
 template <int kRows, class T>
-__attribute__((noinline)) void dot_group(PanelRow* dots, const WideRow* x, const Panel& panel, Span columns,
+__attribute__((noinline)) void dot_group(PanelRow* dots, const float* x, const Panel& panel, Span columns,
                                          Prefetcher prefetcher) {
   constexpr int kWidth = tile_width(kRows), kLine = kCacheLine / sizeof(T);
   const Span tail{columns.end - columns.size() % kLine, columns.end};
   for (int64_t first = panel.span.begin, end = panel.span.end; first < end; first += kWidth) {
     alignas(64) Tail tails[kWidth];
     if (tail.size() > 0) widen_tails<T>(tails, panel.rows + first, kWidth, tail);
-    const void* const *rows = panel.rows + first, *const *upcoming = prefetcher.take(kWidth);
+    const void *const *rows = panel.rows + first, *const *upcoming = prefetcher.take(kWidth);
     Vec dot[kRows * kWidth];
     SAMEBITS_UNROLL for (int part = 0; part < kRegs; ++part) {
       Reg sums[kRows][kWidth] = {};
@@ -82,11 +82,11 @@ __attribute__((noinline)) void dot_group(PanelRow* dots, const WideRow* x, const
       for (; c < tail.begin; c += kLine) {
         SAMEBITS_UNROLL for (int i = part; i < kWidth; i += kRegs) prefetch(upcoming[i], c * sizeof(T));
         SAMEBITS_UNROLL for (int step = 0; step < kLine; step += kVec) {
-          dot_step(sums, x, c + step, [&](int i) { return load_reg(static_cast<const T*>(rows[i]) + c + step); });
+          dot_step(sums, x + c + step, [&](int i) { return load_reg(static_cast<const T*>(rows[i]) + c + step); });
         }
       }
       for (; c - part * kRegLanes < tail.end; c += kVec) {
-        dot_step(sums, x, c, [&](int i) { return load_reg(tails[i] + (c - tail.begin)); });
+        dot_step(sums, x + c, [&](int i) { return load_reg(tails[i] + (c - tail.begin)); });
       }
       SAMEBITS_UNROLL for (int i = 0; i < kRows * kWidth; ++i) dot[i].regs[part] = sums[i / kWidth][i % kWidth];
     }
@@ -142,41 +142,34 @@ __attribute__((noinline)) void weigh_group(TotalsRow* totals, const RowWeights& 
 
 }  // namespace
 
-template <class T>
-void dot_products(PanelRow* dots, const WideRow* x, int rows, const Panel& panel, Span columns) {
+void dot_products(PanelRow* dots, const WideRow* x, int rows, const Panel& panel, Span columns, int x_shift) {
   // Tiles take whole runs of four rows, so the span is extended with copies of its ends.
   const Span span = panel.span, runs{span.begin / kWidestTile * kWidestTile, round_up(span.end, kWidestTile)};
   const void* padded[kPanel];
   for (int i = runs.begin; runs.size() != span.size() && i < runs.end; ++i) {
     padded[i] = panel.rows[lesser(greater(i, span.begin), span.end - 1)];
   }
-  const Panel whole{runs.size() != span.size() ? padded : panel.rows, runs, panel.upcoming};
+  const Panel whole{panel.dtype, runs.size() != span.size() ? padded : panel.rows, runs, panel.upcoming};
   Prefetcher prefetcher(panel, ceil_div(rows, kTileRows));
   for_each_group(rows, [&](int first, auto count) {
-    dot_group<count(), T>(dots + first, x + first, whole, columns, prefetcher);
+    const auto multiply = [&](auto stored) {
+      dot_group<decltype(count)::value, decltype(stored)>(dots + first, x[first] + x_shift, whole, columns, prefetcher);
+    };
+    panel.dtype == DType::kInt8 ? multiply(int8_t{}) : with_stored(panel.dtype, multiply);
     prefetcher.take(runs.size());
   });
 }
 
-template <class T>
 void add_weighted_rows(TotalsRow* totals, const RowWeights& w, int rows, const Panel& panel, Span columns) {
   Prefetcher prefetcher(panel, ceil_div(rows, kTileRows));
   for_each_group(rows, [&](int first, auto count) {
     const RowWeights group{w.weights + first, w.rescale + first, w.seen ? w.seen + first : nullptr};
-    weigh_group<count(), T>(totals + first, group, panel, columns, prefetcher);
+    with_stored(panel.dtype, [&](auto stored) {
+      weigh_group<decltype(count)::value, decltype(stored)>(totals + first, group, panel, columns, prefetcher);
+    });
     prefetcher.take(panel.span.size());
   });
 }
-
-template void dot_products<float>(PanelRow*, const WideRow*, int, const Panel&, Span);
-template void dot_products<Float16>(PanelRow*, const WideRow*, int, const Panel&, Span);
-template void dot_products<BFloat16>(PanelRow*, const WideRow*, int, const Panel&, Span);
-template void dot_products<Float8>(PanelRow*, const WideRow*, int, const Panel&, Span);
-template void dot_products<int8_t>(PanelRow*, const WideRow*, int, const Panel&, Span);
-template void add_weighted_rows<float>(TotalsRow*, const RowWeights&, int, const Panel&, Span);
-template void add_weighted_rows<Float16>(TotalsRow*, const RowWeights&, int, const Panel&, Span);
-template void add_weighted_rows<BFloat16>(TotalsRow*, const RowWeights&, int, const Panel&, Span);
-template void add_weighted_rows<Float8>(TotalsRow*, const RowWeights&, int, const Panel&, Span);
 
 }  // namespace SAMEBITS_ISA
 }  // namespace samebits::cpu

@@ -21,16 +21,16 @@ using TotalsRow = float[kSlice / 2 + kVec];
 using PanelRow = float[kPanel];  // a number for each row of a panel
 
 struct Panel {
+  DType dtype;
   const void* const* rows;  // only those in `span` are used
   Span span;
   // The addresses of the rows that the caller will want next. They are prefetched at an even pace.
   const void* const* upcoming;
 };
 
-// dots[r][i] = x[r] . panel row i, over `columns` of both. x is padded with zeros to whole Vecs. Entries outside the
-// panel's span may be overwritten.
-template <class T>
-void dot_products(PanelRow* dots, const WideRow* x, int rows, const Panel& panel, Span columns);
+// dots[r][i] = x[r] . panel row i, over `columns`, which in x lie `x_shift` further on. x is padded with zeros to whole
+// Vecs. Entries outside the panel's span may be overwritten. The panel may also be int8.
+void dot_products(PanelRow* dots, const WideRow* x, int rows, const Panel& panel, Span columns, int x_shift = 0);
 
 struct RowWeights {
   const PanelRow* weights;
@@ -39,7 +39,6 @@ struct RowWeights {
 };
 
 // totals[r] = totals[r] * rescale[r] + the sum of weights[r][i] * panel row i, in `columns`.
-template <class T>
 void add_weighted_rows(TotalsRow* totals, const RowWeights& weights, int rows, const Panel& panel, Span columns);
 
 }  // namespace SAMEBITS_ISA

@@ -51,8 +51,10 @@ SAMEBITS_INLINE void store_reg(BFloat16* target, Reg value) {
 }
 
 SAMEBITS_INLINE Reg look_up(const float* table, const uint8_t* codes) {
-  const RegBits byte{0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7}, shift{0, 4, 0, 4, 0, 4, 0, 4, 0, 4, 0, 4, 0, 4, 0, 4};
-  const RegBits index = (RegBits)_mm512_shuffle_epi8(_mm512_broadcastq_epi64(_mm_loadu_si64(codes)), (__m512i)byte) >> shift;
+  const RegBits byte{0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7},
+      shift{0, 4, 0, 4, 0, 4, 0, 4, 0, 4, 0, 4, 0, 4, 0, 4};
+  const RegBits index =
+      (RegBits)_mm512_shuffle_epi8(_mm512_broadcastq_epi64(_mm_loadu_si64(codes)), (__m512i)byte) >> shift;
   return _mm512_permutexvar_ps((__m512i)index, load_reg(table));
 }
 

@@ -20,11 +20,18 @@ using RegBits = uint32_t __attribute__((vector_size(16)));
 
 SAMEBITS_INLINE Reg splat_reg(float value) { return Reg{value, value, value, value}; }
 
-SAMEBITS_INLINE Reg load_reg(const float* source) { return Reg{source[0], source[1], source[2], source[3]}; }
+// A source may lie at any address.
+SAMEBITS_INLINE Reg load_reg(const float* source) {
+  Reg value;
+  std::memcpy(&value, static_cast<const void*>(source), sizeof value);
+  return value;
+}
 // The conversions stay out of line: unrolled into every kernel, they would take minutes to compile.
 template <class T>
 __attribute__((noinline)) Reg load_reg(const T* source) {
-  return Reg{widen(source[0]), widen(source[1]), widen(source[2]), widen(source[3])};
+  T values[kRegLanes];
+  std::memcpy(values, static_cast<const void*>(source), sizeof values);
+  return Reg{widen(values[0]), widen(values[1]), widen(values[2]), widen(values[3])};
 }
 // Rounds like narrow().
 template <class T>

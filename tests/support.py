@@ -1,5 +1,8 @@
 """Comparisons and inputs that the tests share."""
 
+import re
+
+import pytest
 import torch
 
 import samebits
@@ -65,3 +68,16 @@ def capture(call):
     with torch.cuda.graph(graph):
         call()
     return graph
+
+
+def check_refused(good_arguments, op, change, message):
+    arguments = good_arguments(op)
+    arguments |= change(arguments)
+    tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
+    before = [tensor.clone() for tensor in tensors]
+    for function in (getattr(samebits, op), getattr(torch.ops.samebits, op)):
+        with pytest.raises(RuntimeError, match=re.escape(f"{op}: {message}")):
+            function(**arguments)
+    assert_same_bits(tensors, before)
+    getattr(samebits, op)(**good_arguments(op))
+    return arguments

@@ -5,6 +5,7 @@
 #include "samebits/attention.h"
 #include "samebits/candidate_head.h"
 #include "samebits/device.h"
+#include "samebits/mla.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -88,6 +89,16 @@ void bind_attention(py::module_& module) {
                                       aligned,
                                       {causal, window, window_right, lanes, schedule}},
                                      facts);
+             });
+  using MaybeText = const std::optional<std::string>&;
+  module.def("plan_mla_attention",
+             [](const DeviceFacts& facts, int64_t batch, int64_t rows, int64_t heads, int64_t keys, int64_t key_dim,
+                int64_t value_dim, const std::string& dtype, const std::string& cache_dtype, bool ragged, MaybeInt topk,
+                bool causal, MaybeInt window, MaybeInt lanes, MaybeText schedule, MaybeText kernel) {
+               const MlaOptions options{causal, window, lanes, schedule, kernel};
+               return plan_mla_attention({batch, rows, heads, keys, key_dim, value_dim, dtype_named(dtype),
+                                          dtype_named(cache_dtype), ragged, topk, options},
+                                         facts);
              });
 }
 

@@ -20,7 +20,8 @@ double clamped_sum(double last, double cap) {
   return rising * (rising + 1) / 2 + std::max(last - cap, 0.0) * cap;
 }
 
-// Pairs of a query row and a key that it sees, in one sequence.
+}  // namespace
+
 double visible_pairs(const AttentionOptions& options, double rows, double keys) {
   const auto keys_up_to = [&](double reach) {
     return clamped_sum(keys + reach, keys) - clamped_sum(keys - rows + reach, keys);
@@ -30,7 +31,9 @@ double visible_pairs(const AttentionOptions& options, double rows, double keys) 
   return keys_up_to(after) - keys_up_to(-before - 1);
 }
 
-}  // namespace
+double reading_us(double bytes, const DeviceFacts& facts) {
+  return 1e6 * bytes / (facts.bytes_per_second * kReachableBandwidth);
+}
 
 void estimate_attention_cost(const AttentionProblem& p, const DeviceFacts& facts, const AttentionLaunch& launch,
                              AttentionPlan& plan) {
@@ -40,7 +43,7 @@ void estimate_attention_cost(const AttentionProblem& p, const DeviceFacts& facts
   plan.bytes_moved =
       2 * batch * p.head_dim *
       (keys_read * p.kv_heads * element_bytes(p.cache_dtype) + rows * p.q_heads * element_bytes(p.dtype));
-  const double read_us = 1e6 * plan.bytes_moved / (facts.bytes_per_second * kReachableBandwidth);
+  const double read_us = reading_us(plan.bytes_moved, facts);
   if (!facts.is_cuda()) {
     plan.estimated_us = kLatencyUs + std::max(read_us, plan.flops / kCpuRate);
     return;

@@ -14,14 +14,6 @@ namespace {
 using Schedule = AttentionSchedule;
 
 constexpr const char* kScheduleNames[] = {"whole", "split", "balanced", "prefill"};  // in the order of the enum
-constexpr int64_t kWorkspaceLimit = 60'000'000;
-constexpr int kCpuSplitBelow = 64;  // units times heads: with fewer, a large CPU has idle cores
-
-std::optional<Schedule> schedule_named(const std::string& name) {
-  const auto found = std::find(std::begin(kScheduleNames), std::end(kScheduleNames), name);
-  if (found == std::end(kScheduleNames)) return {};
-  return static_cast<Schedule>(found - kScheduleNames);
-}
 
 std::string why_invalid_shape(const AttentionProblem& p) {
   if (p.dtype != DType::kFloat16 && p.dtype != DType::kBFloat16 && p.dtype != DType::kFloat32) {
@@ -232,10 +224,20 @@ int keys_after(const AttentionOptions& options) {
   return options.causal ? 0 : clamp_to_int(options.window_right.value_or(kUnlimitedKeys), 0, kUnlimitedKeys);
 }
 
-AttentionChoice choose_attention_launch(const AttentionProblem& problem, const DeviceFacts& facts) {
+std::optional<Schedule> schedule_named(const std::string& name) {
+  const auto found = std::find(std::begin(kScheduleNames), std::end(kScheduleNames), name);
+  if (found == std::end(kScheduleNames)) return {};
+  return static_cast<Schedule>(found - kScheduleNames);
+}
+
+std::string why_invalid_attention(const AttentionProblem& problem, const DeviceFacts& facts) {
   std::string why = why_invalid_device(facts);
   if (why.empty()) why = why_invalid_shape(problem);
-  if (why.empty()) why = why_invalid_options(problem);
+  return why.empty() ? why_invalid_options(problem) : why;
+}
+
+AttentionChoice choose_attention_launch(const AttentionProblem& problem, const DeviceFacts& facts) {
+  std::string why = why_invalid_attention(problem, facts);
   if (!why.empty()) return {why, {}};
 
   const Planner planner(problem, facts);
@@ -245,19 +247,24 @@ AttentionChoice choose_attention_launch(const AttentionProblem& problem, const D
   return {why, why.empty() ? planner.launch(forced) : AttentionLaunch{}};
 }
 
-AttentionPlan plan_attention(const AttentionProblem& problem, const DeviceFacts& facts) {
-  const auto [why, launch] = choose_attention_launch(problem, facts);
+AttentionPlan plan_of_launch(const std::string& problem, const AttentionLaunch& launch) {
   AttentionPlan plan;
-  plan.supported = why.empty();
-  plan.reason = why;
+  plan.supported = problem.empty();
+  plan.reason = problem;
   plan.estimated_us = std::numeric_limits<double>::infinity();
   if (!plan.supported) return plan;
-
-  plan.kernel = kernel_name(problem, facts, launch.schedule);
   plan.schedule = kScheduleNames[static_cast<int>(launch.schedule)];
   plan.lanes = launch.lanes;
   plan.row_tile = launch.row_tile;
   plan.blocks = launch.blocks;
+  return plan;
+}
+
+AttentionPlan plan_attention(const AttentionProblem& problem, const DeviceFacts& facts) {
+  const auto [why, launch] = choose_attention_launch(problem, facts);
+  AttentionPlan plan = plan_of_launch(why, launch);
+  if (!plan.supported) return plan;
+  plan.kernel = kernel_name(problem, facts, launch.schedule);
   plan.workspace_bytes = launch.pool.bytes();
   plan.max_workspace_bytes = problem.options.schedule ? kWorkspaceLimit : Planner(problem, facts).max_workspace_bytes();
   estimate_attention_cost(problem, facts, launch, plan);

@@ -6,33 +6,6 @@
 namespace samebits {
 namespace {
 
-void check_slot(const ValueCheck& check, const char* name, const CacheView& cache, int sequence, int64_t slot) {
-  if (slot < 0) return;  // padding
-  check.in_range(name, slot, 0, cache.capacity - 1);
-  check_pages(check, cache, sequence, slot, slot + 1);
-}
-
-void check_write_values(const Call& call, const KvCache& cache, const KvPlacement& placement, KvWriteParams p) {
-  ValueCheck check(call);
-  p.cache.block_table = check.indices(cache.block_table);
-  p.positions.values = check.indices(placement.positions);
-  p.slots = check.indices(placement.slots);
-  p.row_offsets = check.indices(placement.row_offsets);
-  check.row_offsets(p.row_offsets, p.sequences, p.rows);
-  for (int sequence = 0; sequence < p.sequences; ++sequence) {
-    const int batch = p.row_offsets ? 0 : sequence;
-    const int64_t first = p.row_offsets ? p.row_offsets.at(sequence) : 0;
-    const int64_t end = p.row_offsets ? p.row_offsets.at(sequence + 1) : p.rows;
-    for (int64_t row = first; row < end; ++row) {
-      if (!p.slots) {
-        check_slot(check, "positions", p.cache, sequence, p.positions.at(batch, row, sequence, row - first));
-      } else if (const int64_t slot = p.slots.at(batch, row); slot >= 0) {
-        check.in_range("slots", slot, 0, int64_t{p.cache.pages} * p.cache.page_size - 1);
-      }
-    }
-  }
-}
-
 void check_accept_values(const Call& call, const KvCache& cache, const Tensor& starts, const Tensor& path,
                          KvAcceptParams p) {
   ValueCheck check(call);
@@ -55,8 +28,6 @@ void check_accept_values(const Call& call, const KvCache& cache, const Tensor& s
 void kv_write(const Context& context, const KvCache& cache, const Tensor& k, const Tensor& v,
               const KvPlacement& placement) {
   Call call("kv_write", context, "k_cache", cache.k);
-  call.require(placement.positions.has_value() != placement.slots.has_value(), "needs positions or slots, got ",
-               placement.slots ? "both" : "neither");
   const Argument& new_keys = call.input("k", k).floating().rank(4, "[B, Hkv, n, D]").dense_rows();
 
   KvWriteParams p{};
@@ -68,16 +39,10 @@ void kv_write(const Context& context, const KvCache& cache, const Tensor& k, con
   call.at_most("k's row count", row_count(k), kMaxPositions);
   p.batch = static_cast<int>(k.size(0));
   p.rows = call.at_most("k's rows per sequence", k.size(2), kMaxPositions);
-  call.input("positions", placement.positions).index().shape_either({p.sequences}, {p.batch, p.rows});
-  call.input("slots", placement.slots).index().shape({p.batch, p.rows});
-
   p.dtype = k.dtype;
   p.k = head_rows_of(k);
   p.v = head_rows_of(v);
-  if (placement.positions) p.positions = positions_of(*placement.positions);
-  p.slots = indices_of(placement.slots);
-  p.row_offsets = indices_of(placement.row_offsets);
-  if (ValueCheck::wanted(call)) check_write_values(call, cache, placement, p);
+  check_placement(call, placement, cache.block_table, p);
   call.run(p);
 }
 

@@ -13,7 +13,14 @@ enum class CacheUse { kRead, kWrite };
 // `sequences` is Shape::kAny for a call that addresses the pool by slot.
 CacheView check_cache(Call& call, const KvCache& cache, CacheUse use, int64_t sequences);
 
-// The number of sequences that `rows` [B, heads, n, D] belong to.
+// The part of a view that turns positions into places.
+CacheView check_pool(Call& call, int64_t pages, int64_t page_size, const OptionalTensor& block_table,
+                     int64_t sequences);
+
+// Fills in where the new rows go. `p` must hold their counts and the cache.
+void check_placement(Call& call, const KvPlacement& placement, const OptionalTensor& block_table, KvWriteParams& p);
+
+// The number of sequences that `rows`, [B, heads, n, D] or [B, n, D], belong to.
 int check_sequences(Call& call, const char* rows_name, const Tensor& rows, const OptionalTensor& row_offsets);
 
 // Throws if a slot in [begin, end) lies on a page outside the pool. `cache` must hold a host copy of the table.

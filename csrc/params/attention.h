@@ -29,6 +29,11 @@ SAMEBITS_INLINE constexpr int max_row_tile(int bucket, bool float32) {
   return float32 || bucket > 256 ? 8 : bucket > 128 ? 16 : 32;
 }
 
+// The largest power of two of keys that a tensor copy can take without straddling a page.
+inline int keys_per_box(const CacheView& cache) {
+  return cache.block_table ? lesser(cache.page_size & -cache.page_size, kKeyTile) : kKeyTile;
+}
+
 // A unit is one row tile of one sequence; it is run once for each KV head.
 enum class AttentionSchedule {
   kWhole,     // one block runs all of a unit's lanes
@@ -83,6 +88,7 @@ struct AttentionParams {
   Indices seq_lens, key_starts, row_offsets, parents;
   HeadRows sinks;  // indexed by head alone
   bool float_sinks;
+  bool lens_omit_rows;    // seq_lens counts the keys before the new rows
   HeadRows alibi_slopes;  // float, by sequence and head
   int sequences;
   int rows;  // of q

@@ -52,6 +52,7 @@ SAMEBITS_INLINE Sequence read_sequence(const AttentionParams& p, int index) {
     s.first_row = row_offset(p, index);
     s.rows = greater(row_offset(p, index + 1) - s.first_row, 0);
   }
+  if (p.lens_omit_rows) s.length = lesser(s.length + s.rows, p.cache.capacity);
   s.length -= s.start;
   s.tree = p.parents && s.rows <= kMaxTreeNodes;
   return s;

@@ -9,6 +9,7 @@ from samebits._candidate_head import candidate_head, plan_candidate_head
 from samebits._device import built_architectures, cpu_isa, device_facts
 from samebits._host import AttentionPlan, CandidateHeadBucket, CandidateHeadPlan, DeviceFacts
 from samebits._linear import linear
+from samebits._mla import mla_attention, mla_write, plan_mla_attention
 from samebits._quantize import quantize_up
 from samebits._rows import add_rmsnorm, embed, gated_silu, rmsnorm, rope
 from samebits._sampling import RowPick, select
@@ -46,8 +47,11 @@ __all__ = [
     "linear",
     "measure_recall",
     "merge_attention",
+    "mla_attention",
+    "mla_write",
     "plan_attention",
     "plan_candidate_head",
+    "plan_mla_attention",
     "quantize_up",
     "reference",
     "rmsnorm",

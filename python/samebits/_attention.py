@@ -9,13 +9,9 @@ from torch import Tensor
 from samebits import _host
 from samebits._device import DeviceLike, device_facts
 from samebits._host import AttentionPlan, DeviceFacts
-from samebits._library import dtype_name, ops, output_like, refuse_gradients
+from samebits._library import dtype_name, lse_like, ops, output_like, refuse_gradients
 
 Schedule = Literal["whole", "split", "balanced", "prefill"]
-
-
-def _lse_like(tensor: Tensor, lse: Tensor | None) -> Tensor:
-    return tensor.new_empty(tensor.shape[:-1], dtype=torch.float32) if lse is None else lse
 
 
 @overload
@@ -85,7 +81,7 @@ def attention(  # type: ignore[misc]  # the overloads only tell the result's typ
     )  # fmt: skip
     out = output_like(q, out)
     if return_lse:
-        lse = _lse_like(q, lse)
+        lse = lse_like(q, lse)
     ops.attention.default(
         out, q, k_cache, v_cache, seq_lens, block_table, scale, causal, window, window_right, softcap, sinks,
         alibi_slopes, k_scale, v_scale, key_starts, row_offsets, parents, lanes, lse, workspace, schedule,
@@ -110,7 +106,7 @@ def merge_attention(
         raise RuntimeError("merge_attention: outs needs 1 or more parts, got 0")
     for part, part_lse in zip(outs, lses, strict=False):
         refuse_gradients("merge_attention", outs=part, lses=part_lse, out=out, lse=lse)
-    out, lse = output_like(outs[0], out), _lse_like(outs[0], lse)
+    out, lse = output_like(outs[0], out), lse_like(outs[0], lse)
     ops.merge_attention.default(out, lse, outs, lses)
     return out, lse
 

@@ -84,6 +84,25 @@ def plan_attention(
     schedule: str | None,
     /,
 ) -> AttentionPlan: ...
+def plan_mla_attention(
+    facts: DeviceFacts,
+    batch: int,
+    rows: int,
+    heads: int,
+    keys: int,
+    key_dim: int,
+    value_dim: int,
+    dtype: str,
+    cache_dtype: str,
+    ragged: bool,
+    topk: int | None,
+    causal: bool,
+    window: int | None,
+    lanes: int | None,
+    schedule: str | None,
+    kernel: str | None,
+    /,
+) -> AttentionPlan: ...
 def plan_candidate_head(
     facts: DeviceFacts,
     max_rows: int,

@@ -29,5 +29,10 @@ def output_like(tensor: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
     return torch.empty_like(tensor, memory_format=torch.contiguous_format) if out is None else out
 
 
+def lse_like(rows: torch.Tensor, lse: torch.Tensor | None) -> torch.Tensor:
+    """The caller's buffer, or a fresh one with an entry for each row."""
+    return rows.new_empty(rows.shape[:-1], dtype=torch.float32) if lse is None else lse
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

@@ -7,7 +7,7 @@ import torch
 
 import samebits
 from attention_cases import FLOAT8, random_case
-from support import assert_same_bits, capture, ints
+from support import assert_same_bits, capture, check_refused, ints
 
 
 def good_arguments(op):
@@ -145,28 +145,15 @@ BAD_VALUES = [
 ]
 
 
-def check_refused(op, change, message):
-    arguments = good_arguments(op)
-    arguments |= change(arguments)
-    tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
-    before = [tensor.clone() for tensor in tensors]
-    for function in (getattr(samebits, op), getattr(torch.ops.samebits, op)):
-        with pytest.raises(RuntimeError, match=re.escape(f"{op}: {message}")):
-            function(**arguments)
-    assert_same_bits(tensors, before)
-    getattr(samebits, op)(**good_arguments(op))
-    return arguments
-
-
 @pytest.mark.parametrize(("op", "change", "message"), BAD_CALLS, ids=[f"{op}: {text}" for op, _, text in BAD_CALLS])
 def test_bad_calls(device, op, change, message):
-    check_refused(op, change, message)
+    check_refused(good_arguments, op, change, message)
 
 
 @pytest.mark.parametrize(("op", "change", "message"), BAD_VALUES, ids=[f"{op}: {text}" for op, _, text in BAD_VALUES])
 def test_bad_values_are_errors_only_on_request(device, monkeypatch, op, change, message):
     monkeypatch.setenv("SAMEBITS_CHECK", "1")
-    arguments = check_refused(op, change, message)
+    arguments = check_refused(good_arguments, op, change, message)
     monkeypatch.setenv("SAMEBITS_CHECK", "0")
     getattr(samebits, op)(**arguments)
 
@@ -213,9 +200,14 @@ def test_value_checks_stand_aside_during_capture(cuda, monkeypatch):
 
 def test_mixed_devices(cuda):
     check_refused(
-        "attention", lambda a: {"seq_lens": a["seq_lens"].cpu()}, "seq_lens needs to be on cuda:0 like q, got cpu"
+        good_arguments,
+        "attention",
+        lambda a: {"seq_lens": a["seq_lens"].cpu()},
+        "seq_lens needs to be on cuda:0 like q, got cpu",
     )
-    check_refused("linear", lambda a: {"x": a["x"].cpu()}, "weight needs to be on cpu like x, got cuda:0")
+    check_refused(
+        good_arguments, "linear", lambda a: {"x": a["x"].cpu()}, "weight needs to be on cpu like x, got cuda:0"
+    )
 
 
 def test_overlap_is_judged_byte_by_byte():

@@ -6,18 +6,8 @@ import math
 import pytest
 import torch
 
+from cards import CARDS, H100
 from samebits import DeviceFacts, plan_attention
-
-H100 = DeviceFacts()
-CARDS = {
-    "A100": DeviceFacts(sm=80, sm_count=108, shared_bytes=163 << 10),
-    "RTX 3090": DeviceFacts(sm=86, sm_count=82, shared_bytes=99 << 10),
-    "L4": DeviceFacts(sm=89, sm_count=58, shared_bytes=99 << 10),
-    "H100": H100,
-    "B200": DeviceFacts(sm=100, sm_count=148, shared_bytes=227 << 10),
-    "RTX 5090": DeviceFacts(sm=120, sm_count=170, shared_bytes=99 << 10),
-    "CPU": "cpu",
-}
 
 
 def plan(batch=1, rows=1, keys=8192, heads=(32, 8), head_dim=128, device=H100, **options):

@@ -40,6 +40,17 @@ class OutputRow {
     if (column < p_.cache.head_dim)
       *reinterpret_cast<uint32_t*>(out_ + column) = pack_pair<T>(normalize_(even), normalize_(odd));
   }
+  // For 16-bit types and a whole warp: 32 columns that exist, from a row's pair in each of four fragments as mma()
+  // leaves them. Lanes swap pairs so that each stores 16 bytes. Only `real` rows are written.
+  SAMEBITS_DEVICE void store_fragments(int column, const float* pairs, bool real) const {
+    uint32_t words[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) words[i] = pack_pair<T>(normalize_(pairs[4 * i]), normalize_(pairs[4 * i + 1]));
+    transpose_quad(words);
+    Chunk<T> chunk;
+    memcpy(&chunk, words, sizeof chunk);
+    if (real) chunk.store(out_ + column + lane_id() % 4 * 8, 8);
+  }
   SAMEBITS_DEVICE void store_lse() const {
     if (p_.lse) *index_.in<float>(p_.lse) = normalize_.lse;
   }

@@ -69,7 +69,7 @@ struct CacheMaps {
   static CacheMaps of(const Backend& backend, const AttentionParams& p) {
     const CacheView& cache = p.cache;
     CacheMaps maps{};
-    const int box_keys = cache.block_table ? lesser(cache.page_size & -cache.page_size, kKeyTile) : kKeyTile;
+    const int box_keys = keys_per_box(cache);
     const auto describe = [&](Side side, const HeadRows& rows) {
       constexpr int kBytes = sizeof(typename S::Stored);
       return describe_rows(backend, maps.sides[side], rows.data, cache.head_dim * kBytes,

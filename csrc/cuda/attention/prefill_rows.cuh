@@ -5,6 +5,7 @@
 #include "cuda/attention/output.cuh"
 #include "cuda/attention/panel.cuh"
 #include "cuda/attention/passes.cuh"
+#include "cuda/common/row_softmax.cuh"
 #include "cuda/common/wgmma.cuh"
 
 namespace samebits::cuda {
@@ -60,8 +61,8 @@ class PrefillRows {
       chain.max[0] = chain.max[1] = -INFINITY;
       const int lane = walk.lane;
       for (bool first = true; walk.lane == lane; first = false, walk.advance(pass), cursor.advance(S::kMaxStages)) {
-        float scores[32];
-        uint32_t weights[4][4];
+        TileScores scores;
+        TileWeights weights;
         score_tile(scores, cursor);
         apply_options_and_mask(scores, pass, walk.tile);
         update_softmax(chain, scores, weights, first);
@@ -76,10 +77,7 @@ class PrefillRows {
   using T = typename S::Element;
   using State = PrefillState<S>;
 
-  SAMEBITS_DEVICE int row_of(int r) const { return group_ * kGroupRows + warp_id() % 4 * 16 + lane_id() / 4 + 8 * r; }
-  SAMEBITS_DEVICE static int column_of(int accumulator) {
-    return accumulator / 4 * 8 + lane_id() % 4 * 2 + accumulator % 2;
-  }
+  SAMEBITS_DEVICE int row_of(int r) const { return group_ * kGroupRows + warp_id() % 4 * 16 + warp_row(r); }
 
   // Rows past the last real one repeat it, and are never stored.
   SAMEBITS_DEVICE void load_queries(const Pass& pass) {
@@ -110,7 +108,7 @@ class PrefillRows {
     return swizzled_operand(shared_address(shared_.panel(side, cursor.stage)));
   }
 
-  SAMEBITS_DEVICE void score_tile(float (&scores)[32], RingCursor cursor) const {
+  SAMEBITS_DEVICE void score_tile(TileScores& scores, RingCursor cursor) const {
     const uint64_t q = swizzled_operand(shared_address(shared_.q[group_])), keys = wait_for_panel(kKeys, cursor);
     begin_products();
 #pragma unroll
@@ -123,38 +121,28 @@ class PrefillRows {
     shared_.barriers[kKeys].emptied[cursor.stage].arrive_as_warp();
   }
 
-  SAMEBITS_DEVICE void apply_options_and_mask(float (&scores)[32], const Pass& pass, int tile) const {
-    const auto for_each_score = [&](auto body) {
-#pragma unroll
-      for (int i = 0; i < 32; ++i) body(scores[i], i / 2 % 2, tile * kKeyTile + column_of(i));
-    };
-    for_each_score([&](float& score, int, int) { score *= p_.score_scale; });
-    if (p_.score_cap != 0) for_each_score([&](float& score, int, int) { score = capped_score(score, p_.score_cap); });
+  SAMEBITS_DEVICE void apply_options_and_mask(TileScores& scores, const Pass& pass, int tile) const {
+    const int first = tile * kKeyTile;
+    for_each_score(scores, [&](float& score, int, int) { score *= p_.score_scale; });
+    if (p_.score_cap != 0)
+      for_each_score(scores, [&](float& score, int, int) { score = capped_score(score, p_.score_cap); });
     if (p_.alibi_slopes)
-      for_each_score([&](float& score, int r, int key) { score = alibi_score(score, slope_[r], key - position_[r]); });
+      for_each_score(scores, [&](float& score, int r, int key) {
+        score = alibi_score(score, slope_[r], first + key - position_[r]);
+      });
     if (pass.common.holds_tile(tile)) return;
-    for_each_score([&](float& score, int r, int key) { score = keys_[r].holds(key) ? score : -INFINITY; });
+    for_each_score(scores,
+                   [&](float& score, int r, int key) { score = keys_[r].holds(first + key) ? score : -INFINITY; });
   }
 
   // A lane's first tile overwrites the accumulators, which saves clearing and rescaling them.
-  SAMEBITS_DEVICE static void update_softmax(State& chain, const float (&scores)[32], uint32_t (&weights)[4][4],
-                                             bool first) {
-    float tops[2] = {chain.max[0], chain.max[1]};
-#pragma unroll
-    for (int i = 0; i < 32; i += 2) tops[i / 2 % 2] = fmaxf(tops[i / 2 % 2], fmaxf(scores[i], scores[i + 1]));
-    tops[0] = warp_max<1, 2>(tops[0]), tops[1] = warp_max<1, 2>(tops[1]);
-    const Weigher weigh[2] = {Weigher::under(tops[0]), Weigher::under(tops[1])};
-#pragma unroll
-    for (int i = 0; i < 16; ++i)
-      weights[i / 4][i % 4] = pack_pair<T>(weigh[i % 2](scores[2 * i]), weigh[i % 2](scores[2 * i + 1]));
-    if (!first) {
-      const float rescale[2] = {weigh[0](chain.max[0]), weigh[1](chain.max[1])};
-      chain.for_each_accumulator(chain, [&](float& value, float, int r) { value *= rescale[r]; });
-    }
-    chain.max[0] = tops[0], chain.max[1] = tops[1];
+  SAMEBITS_DEVICE static void update_softmax(State& chain, const TileScores& scores, TileWeights& weights, bool first) {
+    const float2 rescale = weigh_tile<T>(chain.max, scores, weights);
+    if (!first)
+      chain.for_each_accumulator(chain, [&](float& value, float, int r) { value *= r ? rescale.y : rescale.x; });
   }
 
-  SAMEBITS_DEVICE void accumulate_values(State& chain, const uint32_t (&weights)[4][4], RingCursor cursor,
+  SAMEBITS_DEVICE void accumulate_values(State& chain, const TileWeights& weights, RingCursor cursor,
                                          bool first) const {
     const uint64_t values = wait_for_panel(kValues, cursor), ones = plain_operand(shared_address(shared_.ones));
     chain.pin();
@@ -184,7 +172,7 @@ class PrefillRows {
       for (int i = 2 * r; i < 32 * S::kSlabs; i += 4) {
         const float even = total.values[i / 32][i % 32], odd = total.values[i / 32][i % 32 + 1];
         saw_nan |= isnan(even) | isnan(odd);
-        out.store_pair(column_of(i), even, odd);
+        out.store_pair(accumulator_column(i), even, odd);
       }
       if (lane_id() % 4 == 0) out.store_lse();
     }

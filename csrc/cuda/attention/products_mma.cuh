@@ -114,10 +114,7 @@ struct MmaProducts {
         if constexpr (kTokenScales) {
           const float2 scales =
               *reinterpret_cast<const float2*>(&shared.token_scales[kValues][stage][key + 8 * i + lane % 4 * 2]);
-          const auto scaled = [&](uint32_t pair) {
-            const float2 wide = __half22float2(bit_cast<half2>(pair));
-            return pack_pair<T>(wide.x * scales.x, wide.y * scales.y);
-          };
+          const auto scaled = [&](uint32_t pair) { return scale_half_pair<T>(pair, scales.x, scales.y); };
           columns[0] = scaled(widen_float8_pair<half, 0, 2>(bytes[i]));
           columns[1] = scaled(widen_float8_pair<half, 1, 3>(bytes[i]));
         } else {

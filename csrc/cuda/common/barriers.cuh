@@ -11,6 +11,30 @@ SAMEBITS_DEVICE void sync_threads(int id) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
 }
 
+// sync_threads(), and whether any of them voted true.
+template <int kThreads>
+SAMEBITS_DEVICE bool any_of_threads(int id, bool vote) {
+  int any;
+  asm volatile(
+      "{ .reg .pred vote, any; setp.ne.b32 vote, %1, 0; bar.red.or.pred any, %2, %3, vote; selp.b32 %0, 1, 0, any; }"
+      : "=r"(any)
+      : "r"(static_cast<int>(vote)), "r"(id), "n"(kThreads)
+      : "memory");
+  return any;
+}
+
+// Between blocks, through global memory: whoever sees `value` also sees all that this warp wrote before.
+SAMEBITS_DEVICE void publish_as_warp(int* flag, int value) {
+  __syncwarp();
+  if (lane_id() == 0) asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+SAMEBITS_DEVICE void wait_for_value(const int* flag, int value) {
+  int seen;
+  do {
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+  } while (seen != value);
+}
+
 // __syncthreads_or(), for warps that may reach it from different places in the code.
 SAMEBITS_DEVICE bool any_in_block(bool vote) {
   int any;

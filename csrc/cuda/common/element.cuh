@@ -46,6 +46,13 @@ SAMEBITS_DEVICE uint32_t widen_float8_pair(uint32_t bytes) {
   return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);  // 4 significant bits: nothing to round
 }
 
+// A pair of halves, each times its scale in float32, rounded to a 16-bit type.
+template <class T>
+SAMEBITS_DEVICE uint32_t scale_half_pair(uint32_t pair, float low_scale, float high_scale) {
+  const float2 wide = __half22float2(bit_cast<half2>(pair));
+  return pack_pair<T>(wide.x * low_scale, wide.y * high_scale);
+}
+
 // kCount consecutive elements, moved as 16-byte words where the address allows. The values are the same either way.
 template <class T, int kCount = 16 / sizeof(T)>
 struct alignas(16) Chunk {

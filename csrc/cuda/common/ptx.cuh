@@ -100,6 +100,9 @@ SAMEBITS_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+SAMEBITS_DEVICE void store_shared_4(uint32_t target, uint32_t word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(target), "r"(word) : "memory");
+}
 SAMEBITS_DEVICE void store_shared_16(uint32_t target, const uint32_t (&w)[4]) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(target), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
                : "memory");

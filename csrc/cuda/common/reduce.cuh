@@ -30,6 +30,20 @@ SAMEBITS_DEVICE int warp_running_sum(int value) {
   return value;
 }
 
+// Among four neighbouring lanes: word i of lane j becomes word j of lane i.
+SAMEBITS_DEVICE void transpose_quad(uint32_t (&words)[4]) {
+#pragma unroll
+  for (int gap = 1; gap <= 2; gap *= 2) {
+    const bool upper = lane_id() & gap;
+#pragma unroll
+    for (int pair = 0; pair < 2; ++pair) {
+      uint32_t &low = words[pair * (3 - gap)], &high = words[pair * (3 - gap) + gap];
+      const uint32_t taken = __shfl_xor_sync(kFullMask, upper ? low : high, gap);
+      low = upper ? taken : low, high = upper ? high : taken;
+    }
+  }
+}
+
 // Each warp's sum, then the warps from left to right. Once per kernel.
 SAMEBITS_DEVICE float block_sum(float value) {
   __shared__ float warp_sums[kWarp];

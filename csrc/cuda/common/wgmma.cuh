@@ -12,6 +12,10 @@ inline constexpr int kWarpGroup = 4 * kWarp;
 SAMEBITS_DEVICE uint64_t swizzled_operand(uint32_t address) {
   return (address & 0x3FFFF) >> 4 | uint64_t{1024 >> 4} << 16 | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
 }
+// The same operand, `bytes` further on. No carry is possible, so half the descriptor stays a constant.
+SAMEBITS_DEVICE uint64_t moved_operand(uint64_t operand, int bytes) {
+  return operand >> 32 << 32 | (static_cast<uint32_t>(operand) + bytes / 16);
+}
 // An 8 x 16 operand as two plain 8 x 8 matrices, in 256 consecutive bytes.
 SAMEBITS_DEVICE uint64_t plain_operand(uint32_t address) {
   return (address & 0x3FFFF) >> 4 | uint64_t{128 >> 4} << 16 | uint64_t{128 >> 4} << 32;
@@ -25,8 +29,15 @@ SAMEBITS_DEVICE void pin_registers(float (&registers)[kCount]) {
 }
 
 SAMEBITS_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+SAMEBITS_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// Waits until at most kPending of the committed groups are unfinished.
+template <int kPending>
+SAMEBITS_DEVICE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
 SAMEBITS_DEVICE void finish_products() {
-  asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
+  commit_products();
+  wait_for_products<0>();
 }
 
 // Moves registers between the warp groups of a block.

@@ -1,0 +1,15 @@
+"""Each op's meaning in plain torch: slow, in float64, and with no promise about bits.
+
+Results are rounded to the input's dtype, so pass float64 inputs to get an unrounded answer.
+"""
+
+from samebits.reference._attention import attention, merge_attention
+from samebits.reference._cache import kv_accept, kv_write
+from samebits.reference._candidate_head import candidate_head, dequantize_up
+from samebits.reference._mla import dequantize_latent, mla_attention, mla_write
+from samebits.reference._rows import add_rmsnorm, embed, gated_silu, linear, rmsnorm, rope, select
+
+__all__ = [
+    "add_rmsnorm", "attention", "candidate_head", "dequantize_latent", "dequantize_up", "embed", "gated_silu",
+    "kv_accept", "kv_write", "linear", "merge_attention", "mla_attention", "mla_write", "rmsnorm", "rope", "select",
+]  # fmt: skip

@@ -1,0 +1,58 @@
+"""The ops that take each row by itself."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from samebits._sampling import RowPick
+
+
+def embed(table: Tensor, ids: Tensor) -> Tensor:
+    out = table.new_zeros((*ids.shape, table.shape[1]))
+    known = (ids >= 0) & (ids < len(table))
+    out[known] = table[ids[known]]
+    return out
+
+
+def rmsnorm(x: Tensor, weight: Tensor, eps: float = 1e-6, *, weight_offset: float = 0.0) -> Tensor:
+    wide = x.double()
+    return (wide / (wide.square().mean(-1, keepdim=True) + eps).sqrt() * (weight.double() + weight_offset)).to(x.dtype)
+
+
+def add_rmsnorm(
+    residual: Tensor, x: Tensor, weight: Tensor, eps: float = 1e-6, *, weight_offset: float = 0.0
+) -> Tensor:
+    return rmsnorm(residual.add_(x), weight, eps, weight_offset=weight_offset)
+
+
+def gated_silu(gate: Tensor, up: Tensor) -> Tensor:
+    return (torch.nn.functional.silu(gate.double()) * up.double()).to(gate.dtype)
+
+
+def rope(
+    x: Tensor, positions: Tensor, inv_freq: Tensor, *, interleaved: bool = False, attention_factor: float = 1.0
+) -> Tensor:
+    if positions.ndim == 1:
+        positions = positions[:, None] + torch.arange(x.shape[2], device=x.device)
+    angles = positions[:, None, :, None].double() * inv_freq.double()
+    cos, sin = angles.cos() * attention_factor, angles.sin() * attention_factor
+    pairs = len(inv_freq)
+    first = slice(0, 2 * pairs, 2) if interleaved else slice(0, pairs)
+    second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
+    a, b, out = x[..., first].double(), x[..., second].double(), x.clone()
+    out[..., first], out[..., second] = a * cos - b * sin, b * cos + a * sin
+    return out
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return (x.double() @ weight.double().T + (0 if bias is None else bias.double())).to(x.dtype)
+
+
+def select(logits: Tensor) -> RowPick:
+    values, nan = logits.float(), logits.isnan()
+    top = values.masked_fill(nan, -math.inf).amax(-1, keepdim=True)
+    index = torch.arange(values.shape[-1], device=values.device, dtype=torch.int32)
+    last = index.where(values == top, -1).amax(-1)
+    first = index.where(values == top, len(index)).amin(-1).minimum(last)
+    return RowPick(top[..., 0], values.where(values < top, -math.inf).amax(-1), first, last, nan.any(-1))

@@ -1,163 +1,127 @@
-// mla_attention. A task owns one unit, and either all of its chains or one. Rows touch only the keys that they see, so
-// nothing in a masked or dead slot can reach them. params/mla.h has the order of sums.
-#include "cpu/kernels/softmax.h"
-#include "cpu/parallel.h"
+// mla_attention: where a unit's queries and keys are. lanes.h deals the work, and attention_tile.h does it.
+//
+// Order of sums: params/mla.h has that of the tiles. A score is the dot product of the content, or of each of its groups
+// that has a scale, and then that of the rotary columns, each times its scale. A group's scale multiplies the weights of
+// its values.
+#include "cpu/kernels/lanes.h"
 #include "params/mla_geometry.h"
 
 namespace samebits::cpu {
 namespace {
 
-template <class Body>
-void with_stored(DType dtype, Body body) {
-  dtype == DType::kFloat8E4M3 ? body(Float8{}) : with_element(dtype, body);
-}
+constexpr int kMaxGroups = kMaxContentColumns / kPackedScaleColumns;
 
-void widen_part(float* target, const LatentView& cache, const LatentPart& part, Place place, int columns) {
-  with_stored(part.dtype, [&](auto stored) {
-    for (int i = 0; i < columns; i += kVec) {
-      decltype(stored) values[kVec];
-      std::memcpy(values, part.row(place) + i * sizeof stored, sizeof values);
-      spill(target + i, load(values) * splat(cache.scale_of(part, place, i)));
-    }
-  });
-}
+struct MlaWalk : ChainWalk {
+  const MlaParams& p;
+  const MlaUnit& unit;
 
-class ChainTask {
+  void advance() { ChainWalk::advance(p, unit); }
+};
+
+class MlaReader;
+
+struct MlaJob : UnitRows {
+  using Reader = MlaReader;
+
+  const MlaParams& mla;
+  MlaUnit geometry;
+
+  int tiles() const { return geometry.tiles(); }
+  int chains() const { return tiles() > 0 ? geometry.chains : 0; }
+  MlaWalk walk(int chain) const { return {{mla, geometry, chain}, mla, geometry}; }
+};
+
+class MlaReader {
  public:
-  ChainTask(const MlaParams& p, const MlaUnit& unit) : p_(p), unit_(unit) {
-    const Sequence& s = unit.sequence;
-    for (int r = 0; r < unit.count; ++r) {
-      const int folded = unit.first + r, query = folded / p.rows.group;
-      with_stored(p.q_dtype, [&](auto stored) {
-        widen_row(q_[r], p.rows.q.row<decltype(stored)>(s.batch, folded % p.rows.group, s.first_row + query),
-                  p.key_dim);
-      });
-      scales_[r] = row_score_scale(p, s, folded);
-      seen_[r] = visible_keys(p.rows, s, query, query);
+  MlaReader(const MlaJob& job, RowBlock& block) : p_(job.mla), unit_(job.geometry), block_(block) {
+    for (int r = 0; r < unit_.count; ++r) {
+      block.load_query(r, p_.q_dtype, p_.rows.q, job.place(r), p_.key_dim);
+      row_scales_[r] = row_score_scale(p_, unit_.sequence, unit_.first + r);
+      seen_[r] = visible_keys(p_.rows, unit_.sequence, job.query(r), job.query(r));
     }
   }
 
-  void run(int chain, SoftmaxRow* rows) {
-    for (int r = 0; r < unit_.count; ++r) rows[r].clear(p_.value_dim());
-    for (ChainWalk walk(p_, unit_, chain); !walk.done(); walk.advance(p_, unit_)) {
-      const LatentView& cache = p_.sources[walk.source].cache;
-      bool found[kKeyTile];
-      for (int key = 0; key < kKeyTile; ++key) {
-        const Place place = find_key(p_, unit_, walk.source, walk.tile * kKeyTile + key);
-        found[key] = place.page >= 0;
-        std::memset(keys_[key], 0, sizeof keys_[key]);
-        if (!found[key]) continue;
-        widen_part(keys_[key], cache, cache.content, place, p_.value_dim());
-        widen_part(keys_[key] + p_.value_dim(), cache, cache.rotary, place, p_.key_dim - p_.value_dim());
-      }
-      for (int r = 0; r < unit_.count; ++r) {
-        attend(rows[r], r,
-               [&](int key) { return p_.sparse ? found[key] : seen_[r].holds(walk.tile * kKeyTile + key); });
-      }
+  void locate(const ChainWalk& walk) {
+    std::swap(current_, next_);
+    Tile& tile = *next_;
+    tile.cache = &p_.sources[walk.source].cache;
+    tile.first_key = walk.tile * kKeyTile;
+    tile.found = {kKeyTile, 0};
+    const Span keys = within_tile(unit_.keys_of(walk.source), tile.first_key);
+    for (int key = keys.begin; key < keys.end; ++key) {
+      const Place place = find_key(p_, unit_, walk.source, tile.first_key + key);
+      locate_key(tile, key, place);
+      tile.skipped[key] = p_.sparse && place.page < 0;
+      if (place.page >= 0) tile.found = {lesser(tile.found.begin, key), key + 1};
+    }
+  }
+
+  void attend() {
+    const Tile& tile = *current_;
+    const Span rows{0, unit_.count};
+    const Span keys =
+        block_.set_views(rows, [&](int r) { return p_.sparse ? tile.found : within_tile(seen_[r], tile.first_key); });
+    if (keys.size() <= 0) return;
+    const LatentView& cache = *tile.cache;
+    const int width = group_columns(cache), groups = p_.value_dim() / width;
+    const Panel content{cache.content.dtype, tile.content.rows, keys, next_->content.rows};
+    for (int g = 0; g < groups; ++g) block_.score_part(rows, content, {g * width, (g + 1) * width}, 0, tile.scales[g]);
+    if (has_rotary()) {
+      const Panel rotary{cache.rotary.dtype, tile.rotary.rows, keys, next_->rotary.rows};
+      block_.score_part(rows, rotary, {0, kRotaryColumns}, p_.value_dim(), tile.rotary_scales);
+    }
+    block_.update_softmax(rows, [&](int r, int key, const Vec& dots) __attribute__((always_inline)) {
+      return if_less(splat(0), load(tile.skipped + key), splat(-INFINITY), dots * splat(row_scales_[r]));
+    });
+    for (int g = 0; g < groups; ++g) {
+      block_.accumulate_values(rows, content, {g * width, (g + 1) * width}, cache.scales ? tile.scales + g : nullptr);
     }
   }
 
  private:
-  template <class Sees>
-  void attend(SoftmaxRow& row, int r, Sees sees) const {
-    alignas(64) float scores[kKeyTile];
-    float top = row.max;
-    for (int key = 0; key < kKeyTile; ++key) {
-      scores[key] = -INFINITY;
-      if (!sees(key)) continue;
-      Vec dot = splat(0);
-      for (int i = 0; i < p_.key_dim; i += kVec) dot = fma(load(keys_[key] + i), load(q_[r] + i), dot);
-      scores[key] = sum(dot) * scales_[r];
-      top = greater(top, scores[key]);
+  struct Tile {
+    const LatentView* cache = nullptr;
+    TileRows content, rotary;
+    TileScales scales[kMaxGroups], rotary_scales;
+    PanelRow skipped = {};  // 1 for a sparse key that is nowhere: it reads as zeros and weighs nothing
+    Span found{};
+    int first_key = 0;
+  };
+
+  bool has_rotary() const { return p_.key_dim > p_.value_dim(); }
+  int group_columns(const LatentView& cache) const {
+    return cache.scaling == LatentScales::kPerGroup ? kPackedScaleColumns : p_.value_dim();
+  }
+
+  void locate_key(Tile& tile, int key, Place place) const {
+    const LatentView& cache = *tile.cache;
+    const bool stored = place.page >= 0;
+    const auto row = [&](const LatentPart& part) -> const void* { return stored ? part.row(place) : reinterpret_cast<const char*>(kZeroRow); };
+    const auto scale = [&](const LatentPart& part, int column) { return stored ? cache.scale_of(part, place, column) : 1; };
+    tile.content.rows[key] = row(cache.content);
+    for (int g = 0, column = 0; column < p_.value_dim(); ++g, column += group_columns(cache)) {
+      tile.scales[g].of_key[key] = scale(cache.content, column);
     }
-    const float rescale = softmax_weight(row.max, top);
-    Vec total = splat(0);
-    for (int i = 0; i < kKeyTile; i += kVec) {
-      spill(scores + i, softmax_weights(load(scores + i), top));
-      total = total + load(scores + i);
-    }
-    row.max = top;
-    row.sum = row.sum * rescale + sum(total);
-    for (int i = 0; i < p_.value_dim(); i += kVec) {
-      Vec values = splat(0);
-      for (int key = 0; key < kKeyTile; ++key) {
-        if (sees(key)) values = fma(load(keys_[key] + i), splat(scores[key]), values);
-      }
-      spill(row.values + i, fma(load(row.values + i), splat(rescale), values));
-    }
+    if (!has_rotary()) return;
+    tile.rotary.rows[key] = row(cache.rotary);
+    tile.rotary_scales.of_key[key] = scale(cache.rotary, 0);
   }
 
   const MlaParams& p_;
   const MlaUnit& unit_;
-  alignas(64) float q_[kCpuRowTile][kMaxLatentColumns], keys_[kKeyTile][kMaxLatentColumns];
-  float scales_[kCpuRowTile];
+  RowBlock& block_;
+  float row_scales_[kCpuRowTile];
   KeyRange seen_[kCpuRowTile];
+  Tile tiles_[2], *current_ = tiles_, *next_ = tiles_ + 1;
 };
-
-void finish_row(const AttentionParams& p, const SoftmaxRow& state, int batch, int head, int row) {
-  with_element(p.dtype, [&](auto element) {
-    using T = decltype(element);
-    float sink = -INFINITY;
-    if (p.sinks) sink = p.float_sinks ? *p.sinks.row<float>(0, head, 0) : widen(*p.sinks.row<T>(0, head, 0));
-    const float lse = state.finish(p.out.row<T>(batch, head, row), p.cache.head_dim, sink, 1);
-    if (p.lse) *p.lse.row<float>(batch, head, row) = narrow<float>(lse);
-  });
-}
-
-void store_partials(const MlaParams& p, const MlaUnit& unit, int slot, int chain) {
-  const PartialPool& pool = p.rows.launch.pool;
-  SoftmaxRow rows[kCpuRowTile];
-  ChainTask(p, unit).run(chain, rows);
-  for (int r = 0; r < unit.count; ++r) {
-    float* partial = pool.partial(slot, 0, chain, r);
-    std::memcpy(partial, rows[r].values, pool.columns * sizeof(float));
-    partial[pool.columns] = rows[r].max;
-    partial[pool.columns + 1] = rows[r].sum;
-  }
-}
-
-void fold_chains(const MlaParams& p, const MlaUnit& unit, int slot) {
-  const PartialPool& pool = p.rows.launch.pool;
-  SoftmaxRow rows[kCpuRowTile], totals[kCpuRowTile];
-  ChainTask task(p, unit);
-  for (int r = 0; r < unit.count; ++r) totals[r].clear(p.value_dim());
-  for (int chain = 0; chain < unit.chains; ++chain) {
-    if (pool.slots == 0) task.run(chain, rows);
-    for (int r = 0; r < unit.count; ++r) {
-      if (pool.slots == 0) {
-        totals[r].fold(rows[r].values, rows[r].max, rows[r].sum, p.value_dim());
-      } else {
-        const float* partial = pool.partial(slot, 0, chain, r);
-        totals[r].fold(partial, partial[pool.columns], partial[pool.columns + 1], pool.columns);
-      }
-    }
-  }
-  for (int r = 0, folded = unit.first; r < unit.count; ++r, ++folded) {
-    finish_row(p.rows, totals[r], unit.sequence.batch, folded % p.rows.group,
-               unit.sequence.first_row + folded / p.rows.group);
-  }
-}
 
 }  // namespace
 
 template <Isa isa>
 void launch(Backend<isa> backend, const MlaParams& p) {
-  if (p.rows.row_offsets) {
-    const UnownedRows unowned(p.rows);
-    SoftmaxRow empty;
-    empty.clear(p.value_dim());
-    for (int i = 0; i < unowned.count * p.rows.group; ++i)
-      finish_row(p.rows, empty, 0, i % p.rows.group, unowned.row(i / p.rows.group));
-  }
-  const int units = p.rows.launch.units;
-  parallel_for(backend.context, p.rows.launch.pool.slots * p.launch.max_chains, kWorkWorthThreads, [&](int64_t task) {
-    const int slot = static_cast<int>(task % units), chain = static_cast<int>(task / units);
-    if (const MlaUnit unit = read_mla_unit(p, slot); unit.count > 0 && chain < unit.chains)
-      store_partials(p, unit, slot, chain);
-  });
-  parallel_for(backend.context, units, kWorkWorthThreads, [&](int64_t slot) {
-    if (const MlaUnit unit = read_mla_unit(p, static_cast<int>(slot)); unit.count > 0)
-      fold_chains(p, unit, static_cast<int>(slot));
+  run_units(backend.context, p.rows, p.key_dim + p.value_dim(), [&](int index, int) {
+    const MlaUnit unit = read_mla_unit(p, index);
+    return MlaJob{{p.rows, unit, 0}, p, unit};
   });
 }
 

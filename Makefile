@@ -7,7 +7,7 @@ PYTEST_ARGS ?=
 BIN := .venv/bin
 NATIVE := $(shell find csrc -type f)
 
-.PHONY: build demo test lint format clean
+.PHONY: build demo test sanitize lint format clean
 
 $(BIN)/.tools:
 	$(PYTHON) -m venv .venv
@@ -26,6 +26,22 @@ demo: build
 
 test: build
 	$(BIN)/pytest $(PYTEST_ARGS)
+
+# A second, CPU-only build in a folder of its own. Python is not instrumented, so the sanitizer's library is preloaded,
+# and with it the C++ one, whose exceptions it intercepts. Python and torch never free some memory.
+SANITIZED := build/sanitize
+SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+sanitize: export PATH := $(abspath $(BIN)):$(PATH)
+sanitize: build
+	SAMEBITS_CUDA=0 cmake -S . -B $(SANITIZED) -G Ninja -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1 $(SANITIZERS)' \
+	  -DSAMEBITS_TORCH_DIR=$$(python -c 'import torch; print(torch.__path__[0])') \
+	  -Dpybind11_DIR=$$(python -m pybind11 --cmakedir) -DPython_EXECUTABLE=$$(command -v python)
+	cmake --build $(SANITIZED) --parallel $${MAX_JOBS:-$$(nproc)}
+	rm -rf $(SANITIZED)/python && cp -r python $(SANITIZED) && rm -f $(SANITIZED)/python/samebits/*.so
+	cmake --install $(SANITIZED) --prefix $(SANITIZED)/python/samebits
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 PYTHONPATH=$(abspath $(SANITIZED))/python \
+	  pytest --capture=sys -m 'not real_model' $(PYTEST_ARGS)
 
 lint: build
 	$(BIN)/ruff check .

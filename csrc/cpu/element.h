@@ -38,19 +38,21 @@ template <int kMantissaBits, int kBias>
 struct MiniFloat {
   static constexpr int kDropped = 23 - kMantissaBits;
   static constexpr uint32_t kRebias = (127 - kBias) << 23, kSmallestNormal = kRebias + (1 << 23);
+  static constexpr uint32_t kAnchor = kSmallestNormal + (kDropped << 23);  // its last place is the smallest subnormal
 
   SAMEBITS_INLINE static float decode(uint32_t magnitude) {
     if (magnitude >> kMantissaBits) return float_of((magnitude << kDropped) + kRebias);
     return float_of(kSmallestNormal + (magnitude << kDropped)) - float_of(kSmallestNormal);
   }
 
-  // To nearest, ties to even. The result may pass the format's largest magnitude.
-  SAMEBITS_INLINE static uint32_t encode(uint32_t magnitude) {
-    if (magnitude < kSmallestNormal) {
-      constexpr uint32_t kAnchor = kSmallestNormal + (kDropped << 23);  // its last place is the smallest subnormal
-      return bits_of(float_of(magnitude) + float_of(kAnchor)) - kAnchor;
-    }
+  // Both round to nearest, ties to even. The result may pass the format's largest magnitude.
+  template <class Bits>
+  SAMEBITS_INLINE static Bits encode_normal(Bits magnitude) {
     return (magnitude - kRebias + (1 << (kDropped - 1)) - 1 + (magnitude >> kDropped & 1)) >> kDropped;
+  }
+  SAMEBITS_INLINE static uint32_t encode(uint32_t magnitude) {
+    if (magnitude < kSmallestNormal) return bits_of(float_of(magnitude) + float_of(kAnchor)) - kAnchor;
+    return encode_normal(magnitude);
   }
 };
 
@@ -70,7 +72,7 @@ SAMEBITS_INLINE float widen(Float8 value) {
 
 SAMEBITS_INLINE float widen(int8_t value) { return value; }
 
-// The next three serve registers of any width.
+// The next four serve registers of any width.
 
 template <class Bits, class Floats>
 SAMEBITS_INLINE Floats with_one_nan(Floats values) {
@@ -80,6 +82,16 @@ SAMEBITS_INLINE Floats with_one_nan(Floats values) {
 template <class Bits>
 SAMEBITS_INLINE Bits round_to_bfloat16(Bits bits) {
   return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+// As narrow<Float8>() does, into the low byte of each lane.
+template <class Bits, class Floats>
+SAMEBITS_INLINE Bits round_to_float8(Floats values) {
+  using Format = MiniFloat<3, 7>;
+  const Bits magnitude = (Bits)values & ~kSignBit;
+  const Bits subnormal = (Bits)((Floats)magnitude + float_of(Format::kAnchor)) - Format::kAnchor;
+  const Bits code = magnitude < Format::kSmallestNormal ? subnormal : Format::encode_normal(magnitude);
+  return values == values ? ((Bits)values & kSignBit) >> 24 | (code < 0x7E ? code : 0x7E) : 0x7F;
 }
 
 // Moved up 7 bits, a sign-extended e4m3 is the float16 that is 256 times smaller, but for a copy of the sign at the top

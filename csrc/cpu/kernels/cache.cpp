@@ -1,36 +1,20 @@
 // The ops that write the cache. A thread owns whole heads, so of two rows sent to one slot the later one stays.
 #include "params/cache.h"
 
-#include <cmath>
-
+#include "cpu/kernels/quantize.h"
 #include "cpu/parallel.h"
-#include "cpu/simd/reduce.h"
 
 namespace samebits::cpu {
 namespace {
 
 template <class T>
-float largest_finite_magnitude(const T* values, int count) {
-  Vec largest = splat(0);
-  for (int i = 0; i < count; i += kVec) {
-    const Vec value = load_first(values + i, count - i), magnitude = max(splat(0) - value, value);
-    largest = if_less(magnitude, splat(INFINITY), max(magnitude, largest), largest);
-  }
-  return largest_lane(largest);
-}
-
-template <class T>
 void write_row(const CacheView& cache, const CacheSide& side, Place place, int head, const T* source) {
-  if (cache.dtype != DType::kFloat8E4M3) {
-    std::memcpy(side.rows.row<T>(place.page, head, place.offset), source, cache.head_dim * sizeof(T));
-    return;
-  }
   float scale = side.head_scale(head);
   if (side.token_scales) {
     scale = *side.scale_address(place, head) = token_scale_for(largest_finite_magnitude(source, cache.head_dim));
   }
-  Float8* target = side.rows.row<Float8>(place.page, head, place.offset);
-  for (int i = 0; i < cache.head_dim; ++i) target[i] = narrow<Float8>(widen(source[i]) / scale);
+  const int64_t offset = side.rows.offset(place.page, head, place.offset) * element_bytes(cache.dtype);
+  convert_row(static_cast<char*>(side.rows.data) + offset, cache.dtype, source, cache.head_dim, scale);
 }
 
 template <class T>

@@ -1,8 +1,8 @@
 // mla_attention: where a unit's queries and keys are. lanes.h deals the work, and attention_tile.h does it.
 //
-// Order of sums: params/mla.h has that of the tiles. A score is the dot product of the content, or of each of its groups
-// that has a scale, and then that of the rotary columns, each times its scale. A group's scale multiplies the weights of
-// its values.
+// Order of sums: params/mla.h has that of the tiles. A score is the dot product of the content, or of each of its
+// groups that has a scale, and then that of the rotary columns, each times its scale. A group's scale multiplies the
+// weights of its values.
 #include "cpu/kernels/lanes.h"
 #include "params/mla_geometry.h"
 
@@ -96,8 +96,12 @@ class MlaReader {
   void locate_key(Tile& tile, int key, Place place) const {
     const LatentView& cache = *tile.cache;
     const bool stored = place.page >= 0;
-    const auto row = [&](const LatentPart& part) -> const void* { return stored ? part.row(place) : reinterpret_cast<const char*>(kZeroRow); };
-    const auto scale = [&](const LatentPart& part, int column) { return stored ? cache.scale_of(part, place, column) : 1; };
+    const auto row = [&](const LatentPart& part) -> const void* {
+      return stored ? part.row(place) : reinterpret_cast<const char*>(kZeroRow);
+    };
+    const auto scale = [&](const LatentPart& part, int column) {
+      return stored ? cache.scale_of(part, place, column) : 1;
+    };
     tile.content.rows[key] = row(cache.content);
     for (int g = 0, column = 0; column < p_.value_dim(); ++g, column += group_columns(cache)) {
       tile.scales[g].of_key[key] = scale(cache.content, column);

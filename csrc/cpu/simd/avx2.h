@@ -19,6 +19,9 @@ using RegBits = uint32_t __attribute__((vector_size(32)));
 SAMEBITS_INLINE __m128i load_16_bytes(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
 SAMEBITS_INLINE __m128i load_8_bytes(const void* from) { return _mm_loadl_epi64(static_cast<const __m128i*>(from)); }
 SAMEBITS_INLINE void store_16_bytes(void* to, __m128i bytes) { _mm_storeu_si128(static_cast<__m128i*>(to), bytes); }
+SAMEBITS_INLINE __m128i low_halves(RegBits words) {
+  return _mm_packus_epi32(_mm256_castsi256_si128((__m256i)words), _mm256_extracti128_si256((__m256i)words, 1));
+}
 
 SAMEBITS_INLINE Reg splat_reg(float value) { return _mm256_set1_ps(value); }
 
@@ -44,8 +47,11 @@ SAMEBITS_INLINE void store_reg(Float16* target, Reg value) {
   store_16_bytes(target, _mm256_cvtps_ph(with_one_nan<RegBits>(value), _MM_FROUND_TO_NEAREST_INT));
 }
 SAMEBITS_INLINE void store_reg(BFloat16* target, Reg value) {
-  const __m256i rounded = (__m256i)round_to_bfloat16((RegBits)with_one_nan<RegBits>(value));
-  store_16_bytes(target, _mm_packus_epi32(_mm256_castsi256_si128(rounded), _mm256_extracti128_si256(rounded, 1)));
+  store_16_bytes(target, low_halves(round_to_bfloat16((RegBits)with_one_nan<RegBits>(value))));
+}
+SAMEBITS_INLINE void store_reg(Float8* target, Reg value) {
+  const __m128i halves = low_halves(round_to_float8<RegBits>(value));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(target), _mm_packus_epi16(halves, halves));
 }
 
 SAMEBITS_INLINE Reg look_up(const float* table, const uint8_t* codes) {

@@ -49,6 +49,9 @@ SAMEBITS_INLINE void store_reg(Float16* target, Reg value) {
 SAMEBITS_INLINE void store_reg(BFloat16* target, Reg value) {
   _mm256_storeu_epi16(target, _mm512_cvtepi32_epi16((__m512i)round_to_bfloat16((RegBits)with_one_nan<RegBits>(value))));
 }
+SAMEBITS_INLINE void store_reg(Float8* target, Reg value) {
+  _mm_storeu_epi8(target, _mm512_cvtepi32_epi8((__m512i)round_to_float8<RegBits>(value)));
+}
 
 SAMEBITS_INLINE Reg look_up(const float* table, const uint8_t* codes) {
   const RegBits byte{0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7},

@@ -30,11 +30,13 @@ SAMEBITS_INLINE Vec exp2(Vec x) {
 SAMEBITS_INLINE float exp2(float x) { return first_lane(exp2(splat(x))); }
 
 SAMEBITS_INLINE Vec tanh(const Vec& x) {
-  const Vec one = splat(1.0f), square = x * x;
-  const Vec far = one - splat(2.0f) / (exp2(x * splat(2.8853900817779268f)) + one);
-  // Near zero that subtraction cancels, and the series takes over.
-  constexpr float kSeries[] = {-1382.0f / 155925, 62.0f / 2835, -17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f};
-  return if_less(square, splat(0.125f), x * polynomial(square, kSeries), far);
+  const Vec zero = splat(0), one = splat(1), square = x * x;
+  const Vec far = one - splat(2) / (exp2(max(zero - x, x) * splat(2.8853900817779268f)) + one);
+  // Near zero that subtraction cancels, and a polynomial fitted up to 0.875 takes over.
+  constexpr float kSeries[] = {1.37098983e-3f,  -7.00325142e-3f, 2.10171053e-2f,
+                               -5.37616025e-2f, 1.33309749e-1f,  -3.33332424e-1f};
+  return if_less(square, splat(0.765625f), fma(x * square, polynomial(square, kSeries), x),
+                 if_less(x, zero, zero - far, far));
 }
 
 // For x of at least 1, as a sum of softmax weights is. Infinity and NaN pass through.

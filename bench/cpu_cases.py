@@ -28,14 +28,13 @@ class Case:
 
 
 class InputSets:
-    """Copies of one random tensor."""
+    """Copies of one tensor."""
 
-    def __init__(self, dtype: torch.dtype, *shape: int) -> None:
-        one = torch.randn(shape).to(dtype)
+    def __init__(self, one: Tensor) -> None:
         count = -(-COLD_BYTES // one.nbytes)
         while math.gcd(count, 30) > 1:  # so that each of up to 6 calls that take turns meets every set
             count += 1
-        self._sets = one.expand(count, *shape).contiguous().unbind()
+        self._sets = one.expand(count, *one.shape).contiguous().unbind()
 
     def __call__(self, number: int) -> Tensor:
         return self._sets[number % len(self._sets)]
@@ -49,8 +48,8 @@ def attention(
 ) -> Case:
     """Torch has no float8 cache, so it reads one of `dtype`. It is spared the causal mask where that helps it."""
     shape = (2, 1, heads[1], keys, 128)
-    q, caches = torch.randn(1, heads[0], rows, 128).to(dtype), InputSets(stored or dtype, *shape)
-    theirs = InputSets(dtype, *shape) if stored else caches
+    q, caches = torch.randn(1, heads[0], rows, 128).to(dtype), InputSets(torch.randn(shape).to(stored or dtype))
+    theirs = InputSets(caches(0).to(dtype)) if stored else caches
 
     def folded(kv: Tensor) -> Tensor:
         return scaled_dot_product_attention(q.view(1, heads[1], -1, 128), *kv).view(q.shape)
@@ -65,8 +64,34 @@ def attention(
     return Case(lambda i: samebits.attention(q, *caches(i)), peers, caches.read, check)
 
 
+def mla(heads: int, packed: bool = False) -> Case:
+    """One row over 8,192 keys. Torch has no 656-byte format, so it reads bfloat16."""
+    q, theirs = torch.randn(1, heads, 1, 576).to(BFLOAT16), InputSets(torch.randn(1, 8192, 576).to(BFLOAT16))
+    caches = theirs
+    if packed:
+        tokens = torch.empty(1, 8192, 656, dtype=torch.uint8)
+        samebits.mla_write(tokens, *theirs(0).split([512, 64], -1), torch.tensor([0]))
+        caches = InputSets(tokens)
+
+    def matmuls(i: int) -> Tensor:
+        return (q[0, :, 0] * 0.07 @ theirs(i)[0].T).softmax(-1) @ theirs(i)[0, :, :512]
+
+    def folded(i: int) -> Tensor:
+        keys = theirs(i)[None]  # equal head sizes keep torch on its fused kernel
+        return scaled_dot_product_attention(q.transpose(1, 2), keys, keys, scale=0.07)[..., :512]
+
+    def ours(i: int) -> Tensor:
+        return samebits.mla_attention(q, caches(i), scale=0.07)
+
+    def check() -> None:
+        for peer in (matmuls, folded):
+            require_close("mla_attention", ours(0).flatten(), peer(0).flatten(), 0.1 if packed else 2e-2)
+
+    return Case(ours, {"matmuls": matmuls, "folded": folded}, caches.read, check)
+
+
 def projection(dtype: torch.dtype, rows: int) -> Case:
-    x, weights = torch.randn(rows, 4096).to(dtype), InputSets(dtype, 4096, 4096)
+    x, weights = torch.randn(rows, 4096).to(dtype), InputSets(torch.randn(4096, 4096).to(dtype))
     peers = {"linear": lambda i: linear(x, weights(i)), "weight first": lambda i: weights(i) @ x.T}
     if rows == 1:
         peers["mv"] = lambda i: weights(i).mv(x[0])
@@ -96,7 +121,7 @@ def head(rows: int, rank: int | None, form: Literal["int8", "int4"] | None = Non
     down, up, scale = torch.randn(rank, 2048).mul(0.02).to(BFLOAT16), torch.randn(128256, rank).to(BFLOAT16), None
     if form:
         up, scale = samebits.quantize_up(up, form)
-    ups = up, up.clone()  # the full heads between the calls empty the caches
+    copy = up.clone()  # the full heads between the calls empty the caches
 
     def ours(_: int) -> tuple[Tensor, Tensor]:
         return samebits.candidate_head(hidden, down, up, lm_head, 64, up_scale=scale)
@@ -106,7 +131,7 @@ def head(rows: int, rank: int | None, form: Literal["int8", "int4"] | None = Non
         if (ours(0)[0][:, :, None] == want[:, None]).any(-1).float().mean() < 0.95:
             raise AssertionError("candidate_head is wrong: its ids are not the reference's")
 
-    return Case(ours, peers, lambda _: ups[1].view(torch.float32).sum(), check)
+    return Case(ours, peers, lambda _: copy.view(torch.float32).sum(), check)
 
 
 MAIN_CASES = {
@@ -115,12 +140,15 @@ MAIN_CASES = {
     "attention bfloat16 8 rows": partial(attention, BFLOAT16, 8),
     "linear bfloat16 1 row": partial(projection, BFLOAT16, 1),
     "linear bfloat16 8 rows": partial(projection, BFLOAT16, 8),
+    "mla bfloat16 16 heads": partial(mla, 16),
 }
 CASES = {
     **MAIN_CASES,
     "attention float8 1 row": partial(attention, BFLOAT16, 1, stored=FLOAT8),
     "attention bfloat16 prefill 1024": partial(attention, BFLOAT16, 1024, 1024),
     "attention float32 prefill 1024": partial(attention, torch.float32, 1024, 1024),
+    "mla bfloat16 128 heads": partial(mla, 128),
+    "mla 656 bytes 16 heads": partial(mla, 16, packed=True),
     "linear bfloat16 16 rows": partial(projection, BFLOAT16, 16),
     "linear bfloat16 64 rows": partial(projection, BFLOAT16, 64),
     "linear bfloat16 256 rows": partial(projection, BFLOAT16, 256),

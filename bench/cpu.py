@@ -9,6 +9,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -50,37 +51,47 @@ def kernels(arguments: argparse.Namespace) -> Iterator[Row]:
         yield beside_torch(case, arguments.seconds)
 
 
-def instruction_sets(arguments: argparse.Namespace) -> Iterator[Row]:
+def under_each_isa(case: Case) -> dict[str, Callable[[int], object]]:
+    """Our call under each instruction set, up to the default."""
+    default = samebits.cpu_isa()
+
+    def call(isa: str, number: int) -> None:
+        os.environ["SAMEBITS_CPU_ISA"] = isa
+        case.ours(number)
+        os.environ["SAMEBITS_CPU_ISA"] = default
+
     names = ["portable", "avx2", "avx512"]
-    present = names[: names.index(samebits.cpu_isa()) + 1]
+    return {f"{isa}_ms": partial(call, isa) for isa in names[: names.index(default) + 1]}
 
-    def under(isa: str, case: Case) -> Callable[[int], object]:
-        def call(number: int) -> object:
-            os.environ["SAMEBITS_CPU_ISA"] = isa
-            return case.ours(number)
 
-        return call
-
+def instruction_sets(arguments: argparse.Namespace) -> Iterator[Row]:
     for case in cpu_cases.matching(cpu_cases.MAIN_CASES, arguments.only):
-        times = interleaved_ms({f"{isa}_ms": under(isa, case) for isa in present[1:]}, arguments.seconds)
-        yield {"case": case.name, **interleaved_ms({"portable_ms": under("portable", case)}, 0), **times}
+        calls = under_each_isa(case)
+        portable = interleaved_ms({"portable_ms": calls.pop("portable_ms")}, 0)
+        yield {"case": case.name, **portable, **(interleaved_ms(calls, arguments.seconds) if calls else {})}
 
 
 def scaling(arguments: argparse.Namespace) -> Iterator[Row]:
-    """From 1 thread to 16, as far as there are cores."""
+    """From 1 thread to 16, as far as there are cores. Where the default is AVX-512, AVX2 stands beside it."""
     counts = [count for count in (1, 2, 4, 8, 16) if count <= len(os.sched_getaffinity(0))]
     for case in cpu_cases.matching(cpu_cases.SCALING_CASES, arguments.only):
         case.check()
+        form, peer = next(iter(case.peers.items()))
+        calls = {"ours_ms": case.ours, "read_ms": case.read, "torch_ms": peer}
+        if samebits.cpu_isa() == "avx512":
+            calls["avx2_ms"] = under_each_isa(case)["avx2_ms"]
         for threads in counts:
             torch.set_num_threads(threads)
-            name, peer = next(iter(case.peers.items()))
-            times = interleaved_ms({"ours": case.ours, "read": case.read, name: peer}, arguments.seconds / 20)
+            times = interleaved_ms(calls, arguments.seconds / 25)
             if threads == 1:
-                alone = times["ours"]
+                alone = times["ours_ms"]
             yield {
-                "case": case.name, "threads": threads, "ours_ms": times["ours"], "speedup": alone / times["ours"],
-                "torch_ms": times[name], "torch_form": name, "read_ms": times["read"],
-            }  # fmt: skip
+                "case": case.name,
+                "threads": threads,
+                "speedup": alone / times["ours_ms"],
+                **times,
+                "torch_form": form,
+            }
 
 
 def model(arguments: argparse.Namespace) -> Iterator[Row]:

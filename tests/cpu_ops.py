@@ -14,7 +14,7 @@ import torch
 import samebits
 from attention_cases import FLOAT8
 from mla_cases import FORMATS, as_extra, empty_cache
-from support import INF, NAN, bits, ints
+from support import INF, bits, ints
 
 _NAMES = ["portable", "avx2", "avx512"]
 INSTRUCTION_SETS = _NAMES[: _NAMES.index(samebits.cpu_isa()) + 1]
@@ -41,8 +41,11 @@ class Inputs:
     def wild(self, *shape):
         """Magnitudes far apart, and special values in the first row."""
         values = self.uniform(*shape, dtype=torch.float32, scale=2**-14) * (1 << self.integers(24, *shape))
-        values[(0,) * (len(shape) - 1)][:4] = torch.tensor([NAN, -INF, -0.0, 1e-40])
-        return self.view(values.to(self.dtype))
+        values = values.to(self.dtype)
+        first = values.view(-1)
+        first[:2] = torch.tensor([-INF, -0.0])
+        bits(first)[2:4] = torch.tensor([-1, 1])  # a NaN and a subnormal, which torch's casts give by processor
+        return self.view(values)
 
 
 def run_attention(draw):

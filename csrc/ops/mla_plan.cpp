@@ -77,7 +77,7 @@ class Planner {
     if (schedule == Schedule::kBalanced && (!facts_.is_cuda() || units_ > kMaxBalancedUnits)) {
       return join_text("schedule balanced needs a GPU and at most ", kMaxBalancedUnits, " row tiles");
     }
-    if (schedule == Schedule::kSplit && split_bytes() > kWorkspaceLimit) {
+    if (schedule == Schedule::kSplit && split_bytes() > kWorkspaceLimit * TUNE("T_LIMIT", 1)) {
       return join_text("schedule split needs more than the workspace limit of ", kWorkspaceLimit, " bytes");
     }
     return {};
@@ -93,7 +93,7 @@ class Planner {
     c.launch.kernel = kernel_;
     c.launch.run = Divisor::of(run_);
     c.launch.max_chains = chains_;
-    c.launch.tune = TUNE("T_TUNE", 0);
+    c.launch.tune = TUNE("T_TUNE", 0) | TUNE("T_HAND", 0) << 16;
     const int64_t items = units_ * (schedule == Schedule::kWhole ? 1 : chains_);
     if (!has_ring()) {
       c.rows.blocks = static_cast<int>(items);
@@ -101,8 +101,8 @@ class Planner {
       return c;
     }
     c.rows.blocks = static_cast<int>(std::min<int64_t>(items, facts_.sm_count));
-    c.launch.ring_slabs = std::min(ring_slabs(tile_), TUNE("T_RING", 99));
-    c.launch.shared_bytes = bytes_before_ring(tile_) + c.launch.ring_slabs * kLatentSlabBytes;
+    c.launch.ring_panels = std::min(ring_panels(tile_), TUNE("T_RING", 99));
+    c.launch.shared_bytes = bytes_before_ring(tile_) + c.launch.ring_panels * kLatentPanelBytes;
     c.launch.workspace = workspace(schedule, c.rows.blocks);
     return c;
   }
@@ -130,13 +130,13 @@ class Planner {
   int bytes_before_ring(int tile) const {
     return mla_fixed_shared_bytes(kernel_ == MlaKernel::kWgmma) + tile * static_cast<int>(p_.key_dim) * 2;
   }
-  int ring_slabs(int tile) const {
-    return clamp_to_int((facts_.shared_bytes - bytes_before_ring(tile)) / kLatentSlabBytes, 0, kMaxRingSlabs);
+  int ring_panels(int tile) const {
+    return clamp_to_int((facts_.shared_bytes - bytes_before_ring(tile)) / kLatentPanelBytes, 0, kMaxRingPanels);
   }
   // A whole tile of keys must fit beside the queries.
   int largest_tile() const {
     int tile = kWarpRows * mla_row_warps(kernel_ == MlaKernel::kWgmma);
-    while (tile > kWarpRows && ring_slabs(tile) < p_.key_dim / kSlabColumns) tile -= kWarpRows;
+    while (tile > kWarpRows && ring_panels(tile) < panels_per_tile(static_cast<int>(p_.value_dim))) tile -= kWarpRows;
     return tile;
   }
 

@@ -13,12 +13,14 @@ namespace samebits {
 inline constexpr int kDenseRun = 6, kSparseRun = 4;
 inline constexpr int kDefaultMlaLanes = 24;
 
-// The tensor-core kernels. A slab is 64 keys by 64 columns in 16 bits, and a warp has 16 rows.
+// The tensor-core kernels. A slab is 64 keys by 64 columns in 16 bits. The ring of keys is filled and freed in panels
+// of three slabs, a third of the largest tile.
 inline constexpr int kSlabColumns = 64, kLatentSlabBytes = 2 * kKeyTile * kSlabColumns, kWarpRows = 16;
-inline constexpr int kMaxRingSlabs = 27;
+inline constexpr int kPanelSlabs = 3, kLatentPanelBytes = kPanelSlabs * kLatentSlabBytes, kMaxRingPanels = 8;
+SAMEBITS_INLINE constexpr int panels_per_tile(int value_dim) { return value_dim / kSlabColumns / kPanelSlabs + 1; }
 SAMEBITS_INLINE constexpr int mla_row_warps(bool wgmma) { return wgmma ? 4 : 2; }
 // Shared memory other than the queries and the ring.
-SAMEBITS_INLINE constexpr int mla_fixed_shared_bytes(bool wgmma) { return 2048 * (1 + mla_row_warps(wgmma)); }
+SAMEBITS_INLINE constexpr int mla_fixed_shared_bytes(bool wgmma) { return 2560 * mla_row_warps(wgmma); }
 
 enum class MlaKernel { kMma, kWgmma, kFma, kCpu };
 
@@ -78,7 +80,7 @@ struct MlaLaunch {
   MlaKernel kernel = MlaKernel::kCpu;
   Divisor run{};
   int max_chains = 0;  // of any unit
-  int ring_slabs = 0, shared_bytes = 0;
+  int ring_panels = 0, shared_bytes = 0;
   int tune = 0;
   MlaWorkspace workspace;
 };

@@ -63,26 +63,33 @@ SAMEBITS_INLINE MlaUnit read_mla_unit(const MlaParams& p, int index) {
 }
 
 // The tiles of one chain, in order.
-struct ChainWalk {
+class ChainWalk {
+ public:
   int source, tile;
-  int first_run;
 
   SAMEBITS_INLINE ChainWalk(const MlaParams& p, const MlaUnit& unit, int chain)
-      : source(0), first_run(unit.first_run_of(chain)) {
-    tile = greater(first_run * p.launch.run, unit.keys.first_tile());
-    settle(p, unit);
+      : source(0), first_(unit.first_run_of(chain) * p.launch.run), end_(unit.keys.end_tile()) {
+    tile = greater(first_, unit.keys.first_tile());
+    run_end_ = first_ + p.launch.run;
+    if (tile >= end_) next_source(p, unit);
   }
   SAMEBITS_INLINE bool done() const { return source > 1; }
   SAMEBITS_INLINE void advance(const MlaParams& p, const MlaUnit& unit) {
-    if (++tile % p.launch.run == 0) tile += (p.rows.launch.lanes - 1) * p.launch.run;
-    settle(p, unit);
+    const int round = ++tile == run_end_ ? p.rows.launch.lanes * p.launch.run : 0;
+    run_end_ += round;
+    tile = round ? run_end_ - p.launch.run : tile;
+    if (__builtin_expect(tile >= end_, false)) next_source(p, unit);
   }
 
  private:
-  SAMEBITS_INLINE void settle(const MlaParams& p, const MlaUnit& unit) {
-    if (source == 0 && tile >= unit.keys.end_tile()) source = 1, tile = first_run * p.launch.run;
-    if (source == 1 && tile * kKeyTile >= unit.extra_keys) source = 2;
+  SAMEBITS_INLINE void next_source(const MlaParams& p, const MlaUnit& unit) {
+    tile = first_;
+    run_end_ = first_ + p.launch.run;
+    end_ = unit.keys_of(1).end_tile();
+    source = source == 0 && tile < end_ ? 1 : 2;
   }
+
+  int first_, end_, run_end_;  // tiles
 };
 
 // What the index tensors say of a key, unchecked. Nothing here uses it, so a kernel can look up now and wait later.

@@ -60,14 +60,23 @@ struct MBarrier {
   SAMEBITS_DEVICE void arrive() {
     asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address()) : "memory");
   }
+  // Without a branch, which could make the compiler take the code after it for divergent.
+  SAMEBITS_DEVICE void arrive_if(bool wanted) {
+    asm volatile("{ .reg .pred wanted; .reg .b64 state; setp.ne.b32 wanted, %1, 0; @wanted mbarrier.arrive.shared.b64 state, [%0]; }"
+                 ::"r"(address()), "r"(static_cast<int>(wanted)) : "memory");
+  }
   // One arrival for the whole warp, after everything that its lanes have done.
-  SAMEBITS_DEVICE void arrive_as_warp() {
+  SAMEBITS_DEVICE void arrive_as_warp(int lane = lane_id()) {
     __syncwarp();
-    if (lane_id() == 0) arrive();
+    arrive_if(lane == 0);
   }
   // Arrives once this thread's asynchronous copies so far have landed.
   SAMEBITS_DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+  // Keeps the phase open until this thread's asynchronous copies so far have landed. It is not an arrival.
+  SAMEBITS_DEVICE void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
   }
   // Waits for the end of the latest phase with this parity. On a fresh barrier, parity 1 has ended.
   SAMEBITS_DEVICE void wait(uint32_t parity) const {

@@ -15,6 +15,8 @@ inline constexpr int kWarp = 32;
 inline constexpr unsigned kFullMask = 0xFFFFFFFF;
 
 SAMEBITS_DEVICE int lane_id() { return threadIdx.x % kWarp; }
+// The same, in a form that the compiler keeps in a register. It would read lane_id() afresh in a loop, for 50 cycles.
+SAMEBITS_DEVICE int kept_lane_id() { return __shfl_sync(kFullMask, lane_id(), lane_id()) % unsigned{kWarp}; }
 SAMEBITS_DEVICE int warp_id() { return threadIdx.x / kWarp; }
 SAMEBITS_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
@@ -59,6 +61,8 @@ SAMEBITS_DEVICE void prefetch_to_l2(const void* source, int bytes) {
 #endif
 }
 
+SAMEBITS_DEVICE void prefetch_line(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+
 // Copies 4, 8 or 16 bytes; or, with `zeros`, writes zeros and does not read `source`.
 template <int kBytes>
 SAMEBITS_DEVICE void copy_async(uint32_t target, const void* source, bool zeros = false) {
@@ -83,6 +87,24 @@ SAMEBITS_DEVICE uint64_t read_policy(bool read_once) {
     asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
   }
   return policy;
+}
+
+// For data that will be read again soon, while much else streams past.
+SAMEBITS_DEVICE uint64_t keep_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+// Through L2 alone, under a policy. These keep their order among themselves.
+SAMEBITS_DEVICE float4 load_under(uint64_t policy, const float4* source) {
+  float4 v;
+  asm volatile("ld.global.cg.L2::cache_hint.v4.f32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "l"(source), "l"(policy) : "memory");
+  return v;
+}
+SAMEBITS_DEVICE void store_under(uint64_t policy, float4* target, float4 v) {
+  asm volatile("st.global.cg.L2::cache_hint.v4.f32 [%0], {%1, %2, %3, %4}, %5;"
+               ::"l"(target), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "l"(policy) : "memory");
 }
 
 // copy_async<16>() under a read_policy().

@@ -41,6 +41,19 @@ SAMEBITS_DEVICE void arrive_expecting(MBarrier& barrier, int bytes) {
                     "r"(bytes) : "memory");
 }
 
+// True in one lane of a whole warp. Unlike a test of lane_id(), it lets the compiler keep a copy's operands in uniform
+// registers.
+SAMEBITS_DEVICE bool elect_one_lane() {
+  int elected = 0;
+  SAMEBITS_SM90_ASM("{ .reg .pred one; elect.sync _|one, 0xFFFFFFFF; selp.b32 %0, 1, 0, one; }" : "=r"(elected));
+  return elected;
+}
+
+// arrive_expecting(), without arriving.
+SAMEBITS_DEVICE void expect_bytes(MBarrier& barrier, int bytes) {
+  SAMEBITS_SM90_ASM("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier.address()), "r"(bytes) : "memory");
+}
+
 // `target` is a multiple of 1,024, and `byte` is the box's offset within its rows.
 SAMEBITS_DEVICE void copy_box(uint32_t target, MBarrier& barrier, uint64_t policy, const CUtensorMap& map, int byte,
                               int row, int head, int page) {

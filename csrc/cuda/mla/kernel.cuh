@@ -2,7 +2,7 @@
 //
 // A block stays on its SM and runs one item after another (scheduler.cuh): up to 64 folded rows, through some or all of
 // their chains. Its warps have three roles, and form a pipeline over the tiles:
-//   loaders      fill a ring of slabs with keys, in any format     (loader.cuh)
+//   loaders      fill a ring with keys, from any format            (box_loader.cuh, key_loader.cuh)
 //   score warps  turn a tile into weights, 16 rows each            (score_warp.cuh)
 //   value warps  two groups that accumulate half the columns each  (value_warp.cuh)
 // A slab is read twice, as keys and then as values. params/mla.h has the order of sums; a dot product is one chain of
@@ -10,7 +10,8 @@
 #pragma once
 
 #include "cuda/mla/kernels.cuh"
-#include "cuda/mla/loader.cuh"
+#include "cuda/mla/box_loader.cuh"
+#include "cuda/mla/key_loader.cuh"
 #include "cuda/mla/scheduler.cuh"
 #include "cuda/mla/score_warp.cuh"
 #include "cuda/mla/value_warp.cuh"
@@ -19,16 +20,20 @@ namespace samebits::cuda {
 
 template <class S>
 SAMEBITS_DEVICE void run_loader(const MlaParams& p, const LatentMaps& maps, MlaShared<S>& shared, int index) {
-  MlaLoader<S> loader(p, maps, shared, index);
+  RingFiller<S> ring{p, shared, index};
   MlaScheduler scheduler(p);
   const auto schedule = [&](RingCursor at) {
     if (index != 0) return;
-    const MlaItem item = scheduler.next();
+ const MlaItem item = scheduler.next();
     shared.item_barriers.wait_until_empty(at);
     if (lane_id() == 0) shared.items[at.stage] = item;
     shared.item_barriers.filled[at.stage].arrive_as_warp();
   };
-  shared.for_each_item(schedule, [&](const MlaItem& item) { loader.run(item); });
+  shared.for_each_item(schedule, [&](const MlaItem& item) {
+ ring.lane = kept_lane_id();
+ maps.serve(p, item.unit.sequence) ? load_by_boxes(ring, maps, item) : KeyLoader<S>(ring).run(item); });
+  commit_copies();
+  wait_for_copies<0>();  // a warp must outlive its copies
 }
 
 template <class S, class Products>
@@ -66,7 +71,7 @@ void launch_mla_kernel(const Backend& backend, const MlaParams& p) {
     using S = decltype(shape);
     // With no sequences there are no blocks, yet there may be unowned rows to clear.
     const Grid grid{greater(p.rows.launch.blocks, 1), S::kThreads, p.launch.shared_bytes, Carveout::kLargest};
-    launch_kernel<mla_kernel<S, Products<S>>>("mla_attention", backend, grid, p, LatentMaps::of(backend, p));
+    launch_kernel<mla_kernel<S, Products<S>>>("mla_attention", backend, grid, p, LatentMaps::of(backend, p, RingFiller<S>::kWarpKeys));
   };
   const auto launch_type = [&](auto element) {
     using T = decltype(element);

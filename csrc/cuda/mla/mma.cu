@@ -14,8 +14,8 @@ struct MmaProducts {
   SAMEBITS_DEVICE static void take_registers() {}
 
   SAMEBITS_DEVICE static void start_scores(TileScores& scores, const MlaParams& p, int warp, uint32_t queries,
-                                           uint32_t keys, bool first) {
-    if (first) for_each_score(scores, [](float& score, int, int) { score = 0; });
+                                           uint32_t keys, int slab) {
+    if (slab == 0) for_each_score(scores, [](float& score, int, int) { score = 0; });
     if (!has_rows(p, warp)) return;
     const int lane = lane_id();
 #pragma unroll

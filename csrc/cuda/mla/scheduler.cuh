@@ -25,11 +25,13 @@ class MlaScheduler {
       guessing_ = false;
       if (!item.guess) {
         wait_for_earlier_kernels();
-        let_next_kernel_start();  // only now, so that the fold kernel may read the lengths before its own wait
+ let_next_kernel_start();  // only now, so that the fold kernel may read the lengths before its own wait
       }
       const bool exists = take(item);
       if (!item.guess) index_ += gridDim.x;
-      if (exists ? item.unit.count > 0 && item.first_chain < item.unit.chains : !item.guess) return item;
+      // The vote tells the compiler that the warp leaves the loop as one, and so that the loaders never diverge.
+      const bool has_work = item.unit.count > 0 && item.first_chain < item.unit.chains;
+      if (__any_sync(kFullMask, exists ? has_work : !item.guess)) return item;
     }
   }
 

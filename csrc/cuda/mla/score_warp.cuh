@@ -19,16 +19,23 @@ class ScoreWarp {
   SAMEBITS_DEVICE void run(const MlaItem& item) {
     if (item.guess) return;
     load_queries(item.unit);
+    const bool by_boxes = maps_.serve(p_, item.unit.sequence);
     for (int chain = item.first_chain; chain < item.end_chain; ++chain) {
       float max[2] = {-INFINITY, -INFINITY}, sums[4] = {};
-      for (ChainWalk walk(p_, item.unit, chain); !walk.done(); walk.advance(p_, item.unit)) {
+      for (ChainWalk walk(p_, item.unit, chain); !walk.done();) {
         TileScores scores;
         TileWeights weights;
-        const int place = cursor_.stage;
-        const uint64_t found = score_tile(scores, !maps_.copies(p_, item.unit, walk.tile));
-        scale_and_mask(scores, item.unit, walk.tile, found, place);
+        const int place = cursor_.stage, tile = walk.tile;
+        start_scores(scores, by_boxes);
+        walk.advance(p_, item.unit);
+        const uint64_t found = p_.sparse ? shared_.found_keys[place] : 0;
+        const bool all_seen = p_.sparse ? ~found == 0 : common_.holds_tile(tile);
+        Products::finish_scores(scores);
+        // An infinite dot product times 0 is NaN.
+        for_each_score(scores, [&](float& score, int r, int) { score = fmaf(score, scales_[r], score * 0.0f); });
+        if (__builtin_expect(!all_seen, false)) mask(scores, item.unit, tile, found, place);
         const float2 rescale = weigh_tile<T>(max, scores, weights);
-        hand_tile(weights, rescale);
+        hand_tile(weights, rescale, by_boxes);
         add_weights(sums, weights, rescale);
       }
       hand_chain_end(item, chain, {max[0], sums[0], max[1], sums[2]});
@@ -70,63 +77,66 @@ class ScoreWarp {
   // float8 is widened as it is; its scale multiplies the scores.
   SAMEBITS_DEVICE void copy_queries(const MlaUnit& unit) const {
     const uint32_t first = shared_.queries() + warp_ * kWarpRows * kSlabRowBytes;
-    const int slabs = p_.key_dim / kSlabColumns, pitch = shared_.query_slab_bytes(p_), piece = lane_id() % 8;
+    const int slabs = p_.key_dim / kSlabColumns, pitch = shared_.query_slab_bytes(p_), quarter = lane_id() % 4;
     const bool float8 = p_.q_dtype == DType::kFloat8E4M3;
+    if (!p_.rows.aligned) {
 #pragma unroll 1
-    for (int row = 0; !p_.rows.aligned && row < kWarpRows; ++row) {
-#pragma unroll 1
-      for (int slab = 0; slab < slabs; ++slab)
-        copy_slab_row<T>(first + slab * pitch, row, query_row(unit, row) + slab * kSlabColumns * (float8 ? 1 : 2),
-                         p_.q_dtype, 1);
+      for (int i = 0; i < kWarpRows * slabs; ++i) {
+        const int row = i % kWarpRows, slab = i / kWarpRows;
+        copy_slab_row<T>(first + slab * pitch, row, query_row(unit, row) + slab * kSlabColumns * (float8 ? 1 : 2), p_.q_dtype, 1);
+      }
+      return;
     }
 #pragma unroll 1
-    for (int rows = 0; p_.rows.aligned && rows < kWarpRows; rows += 4) {
-      const int row = rows + lane_id() / 8;
-      const char* source = query_row(unit, row);
-      const uint32_t target = first + swizzled<kSlabRowBytes>(row, piece);
-      if (!float8) {
-#pragma unroll 1
-        for (int slab = 0; slab < slabs; ++slab)
-          copy_async<16>(target + slab * pitch, source + slab * kSlabRowBytes + 16 * piece);
-        continue;
-      }
-      uint2 bytes[S::kValueSlabs + 1];
-#pragma unroll
-      for (int slab = 0; slab <= S::kValueSlabs; ++slab)
-        bytes[slab] = reinterpret_cast<const uint2*>(source)[lesser(slab, slabs - 1) * 8 + piece];
-#pragma unroll
-      for (int slab = 0; slab <= S::kValueSlabs; ++slab) {
-        if (slab < slabs) store_widened<T>(target + slab * pitch, bytes[slab].x, bytes[slab].y, 1);
+    for (int r = 0; r < 2; ++r) {
+      const uint4* source = reinterpret_cast<const uint4*>(query_row(unit, warp_row(r))) + quarter;
+      const uint32_t target = first + swizzled<kSlabRowBytes>(warp_row(r), float8 ? 2 * quarter : quarter);
+      if (float8) {
+        uint4 bytes[S::kValueSlabs + 1];
+        for_each_slab([&](int slab) { bytes[slab] = source[4 * slab]; });
+        for_each_slab([&](int slab) {
+          store_widened<T>(target + slab * pitch, bytes[slab].x, bytes[slab].y, 1);
+          store_widened<T>((target ^ 16) + slab * pitch, bytes[slab].z, bytes[slab].w, 1);
+        });
+      } else {
+        for_each_slab([&](int slab) {
+          copy_async<16>(target + slab * pitch, source + 8 * slab);
+          copy_async<16>((target ^ 64) + slab * pitch, source + 8 * slab + 4);
+        });
       }
     }
   }
 
-  // Takes each slab as it lands. Returns which keys of a sparse tile were found.
-  SAMEBITS_DEVICE uint64_t score_tile(TileScores& scores, bool gathered) {
-    const int first = cursor_.stage, slabs = p_.key_dim / kSlabColumns;
-    if (S::kWgmma && gathered) {
-      RingCursor ahead = cursor_;
-#pragma unroll 1
-      for (int slab = 0; slab < slabs; ++slab, ahead.advance(p_.launch.ring_slabs))
-        shared_.ring.wait_until_filled(ahead);
-      fence_async_proxy();  // too slow to repeat for each slab
-    }
-    const uint32_t queries = shared_.queries(), ring = shared_.slab(p_, 0), pitch = shared_.query_slab_bytes(p_);
-#pragma unroll 1
-    for (int slab = 0; slab < slabs; ++slab, cursor_.advance(p_.launch.ring_slabs)) {
-      shared_.ring.wait_until_filled(cursor_);
-      Products::start_scores(scores, p_, warp_, queries + slab * pitch, ring + cursor_.stage * kLatentSlabBytes,
-                             slab == 0);
-    }
-    Products::finish_scores(scores);
-    if (slabs > S::kValueSlabs) shared_.ring.emptied[ring_place(p_, first, S::kValueSlabs)].arrive_as_warp();
-    return p_.sparse ? shared_.found_keys[first] : 0;
+  template <class Body>
+  SAMEBITS_DEVICE void for_each_slab(Body body) const {
+#pragma unroll
+    for (int slab = 0; slab < S::kValueSlabs; ++slab) body(slab);
+    if (p_.key_dim > S::kValueSlabs * kSlabColumns) body(S::kValueSlabs);
   }
 
-  SAMEBITS_DEVICE void scale_and_mask(TileScores& scores, const MlaUnit& unit, int tile, uint64_t found, int place) {
-    // An infinite dot product times 0 is NaN.
-    for_each_score(scores, [&](float& score, int r, int) { score = fmaf(score, scales_[r], score * 0.0f); });
-    if (p_.sparse ? ~found == 0 : common_.holds_tile(tile)) return;
+  // Takes each panel as it lands.
+  SAMEBITS_DEVICE void start_scores(TileScores& scores, bool by_boxes) {
+    const uint32_t queries = shared_.queries(), pitch = shared_.query_slab_bytes(p_);
+    uint32_t panel;
+    for_each_slab([&](int slab) {
+      if (slab % kPanelSlabs == 0) {
+        if (slab > 0 && slab / kPanelSlabs == p_.launch.tune >> 16) announce();
+        shared_.ring.wait_until_filled(cursor_);
+        if (S::kWgmma && !by_boxes) fence_async_proxy();
+        panel = shared_.panel(p_, cursor_.stage);
+        cursor_.advance(p_.launch.ring_panels);
+      }
+      Products::start_scores(scores, p_, warp_, queries + slab * pitch, panel + slab % kPanelSlabs * kLatentSlabBytes, slab);
+    });
+    announce();
+  }
+
+  SAMEBITS_DEVICE void announce() {
+    shared_.handoffs[warp_].barriers.filled[0].arrive_if(owed_);
+    owed_ = 0;
+  }
+
+  SAMEBITS_DEVICE void mask(TileScores& scores, const MlaUnit& unit, int tile, uint64_t found, int place) {
     uint64_t seen[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -154,15 +164,15 @@ class ScoreWarp {
 
   // Replaces what is not finite with 0.
   SAMEBITS_DEVICE void clean_values(int place) const {
-    constexpr uint32_t kExponent = std::is_same_v<T, half> ? 0x7C00 : 0x7F80;
+    constexpr uint32_t kExponents = std::is_same_v<T, half> ? 0x7C007C00 : 0x7F807F80;
+    const auto cleaned = [](uint32_t pair) { return pair & __vcmpne2(pair & kExponents, kExponents); };
 #pragma unroll 1
     for (int slab = 0; slab < S::kValueSlabs; ++slab) {
-      auto* values = static_cast<uint16_t*>(__cvta_shared_to_generic(shared_.slab(p_, ring_place(p_, place, slab))));
+      const uint32_t address = shared_.panel(p_, ring_place(p_, place, slab / kPanelSlabs)) + slab % kPanelSlabs * kLatentSlabBytes;
+      uint4* pieces = static_cast<uint4*>(__cvta_shared_to_generic(address)) + lane_id();
 #pragma unroll 1
-      for (int i = warp_ * kWarp; i < kLatentSlabBytes / 2; i += kThreads) {
-        uint16_t& value = values[i + lane_id()];
-        value = (value & kExponent) == kExponent ? 0 : value;
-      }
+      for (int i = warp_ * kWarp; i < kLatentSlabBytes / 16; i += kThreads)
+        pieces[i] = {cleaned(pieces[i].x), cleaned(pieces[i].y), cleaned(pieces[i].z), cleaned(pieces[i].w)};
     }
     fence_async_proxy();
     sync_threads<kThreads>(1);
@@ -171,28 +181,30 @@ class ScoreWarp {
   // The rounded weights times a column of ones.
   SAMEBITS_DEVICE static void add_weights(float (&sums)[4], const TileWeights& weights, float2 rescale) {
     sums[0] *= rescale.x, sums[2] *= rescale.y;
-    sums[1] = sums[3] = 0;
+        sums[1] = sums[3] = 0;
 #pragma unroll
     for (int step = 0; step < 4; ++step) mma<T>(sums, weights[step], pack_pair<T>(1, 1), pack_pair<T>(1, 1));
   }
 
   template <class Write>
-  SAMEBITS_DEVICE void hand(Handoff::Kind kind, Write write) {
+  SAMEBITS_DEVICE void hand(Handoff::Kind kind, Write write, bool late = false) {
     Handoff& handoff = shared_.handoffs[warp_];
+    if (kind != Handoff::kTile) announce();
     handoff.barriers.wait_until_empty(handed_);
     write(handoff);
-    if (lane_id() == 0) handoff.kind = kind;
-    handoff.barriers.filled[0].arrive_as_warp();
+    if (lane_ == 0) handoff.kind = kind;
+    __syncwarp();
+    owed_ = lane_ == 0;
+    if (!late) announce();
     handed_.parity ^= 1;
   }
 
-  SAMEBITS_DEVICE void hand_tile(const TileWeights& weights, float2 rescale) {
+  SAMEBITS_DEVICE void hand_tile(const TileWeights& weights, float2 rescale, bool by_boxes) {
     hand(Handoff::kTile, [&](Handoff& to) {
 #pragma unroll
-      for (int step = 0; step < 4; ++step)
-        to.weights[step][lane_id()] = {weights[step][0], weights[step][1], weights[step][2], weights[step][3]};
-      if (lane_id() % 4 == 0) *reinterpret_cast<float2*>(&to.rows[lane_id() / 4]) = rescale;
-    });
+      for (int step = 0; step < 4; ++step) to.weights[step][lane_] = {weights[step][0], weights[step][1], weights[step][2], weights[step][3]};
+      if (lane_ % 4 == 0) *reinterpret_cast<float2*>(&to.rows[lane_ / 4]) = rescale;
+    }, S::kWgmma && by_boxes && p_.launch.tune >> 16 != 0);
   }
 
   SAMEBITS_DEVICE void hand_chain_end(const MlaItem& item, int chain, float4 header) {
@@ -215,9 +227,11 @@ class ScoreWarp {
   const LatentMaps& maps_;
   MlaShared<S>& shared_;
   const int warp_;
+ const unsigned lane_ = kept_lane_id();
   RingCursor cursor_, handed_;
   KeyRange common_;  // seen by all of the unit's rows
   float scales_[2];
+  int owed_ = 0;  // in lane 0: a handoff is written, and not yet announced
 };
 
 }  // namespace samebits::cuda

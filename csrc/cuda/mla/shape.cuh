@@ -6,6 +6,8 @@
 #include "cuda/common/tensor_copy.cuh"
 #include "params/mla_geometry.h"
 
+#define TUNE(bit) (p_.launch.tune & bit)
+
 namespace samebits::cuda {
 
 // 64 rows by 512 float32 columns is half an SM's registers, so two groups of warps share the columns. Group g owns the
@@ -20,6 +22,12 @@ struct MlaShape {
   static constexpr int kRowWarps = mla_row_warps(kWgmma);  // of each role, the loaders too
   static constexpr int kThreads = (2 + kValueGroups) * kRowWarps * kWarp;
   static constexpr int kValueSlabs = kValueColumns / kSlabColumns, kOwnSlabs = kValueSlabs / kValueGroups;
+  static constexpr int kPanels = panels_per_tile(kValueColumns);
+
+  // The last of a value group's slabs that may lie in this panel.
+  SAMEBITS_DEVICE static constexpr int last_own_slab(int panel) {
+    return lesser(((panel + 1) * kPanelSlabs - 1) / kValueGroups, kOwnSlabs - 1);
+  }
 };
 
 // Chains of one unit, and where their result goes.
@@ -48,24 +56,24 @@ struct alignas(16) Handoff {
   RingBarriers<1> barriers;
 };
 
-// The queries follow this struct, slab by slab, and then the ring of key slabs.
+// The queries follow this struct, slab by slab, and then the ring of keys.
 template <class S>
 struct alignas(1024) MlaShared {
   Handoff handoffs[S::kRowWarps];
-  RingBarriers<kMaxRingSlabs> ring;
-  uint64_t found_keys[kMaxRingSlabs];  // of a sparse tile, at its first slab's place
+  RingBarriers<kMaxRingPanels> ring;
+  uint64_t found_keys[kMaxRingPanels];  // of a sparse tile, at its first panel's place
   RingBarriers<2> item_barriers;
   MlaItem items[2];
 
   SAMEBITS_DEVICE static int query_slab_bytes(const MlaParams& p) { return p.rows.launch.row_tile * kSlabRowBytes; }
   SAMEBITS_DEVICE uint32_t queries() const { return shared_address(this + 1); }
-  SAMEBITS_DEVICE uint32_t slab(const MlaParams& p, int place) const {
-    return queries() + 2 * p.rows.launch.row_tile * p.key_dim + place * kLatentSlabBytes;
+  SAMEBITS_DEVICE uint32_t panel(const MlaParams& p, int place) const {
+    return queries() + 2 * p.rows.launch.row_tile * p.key_dim + place * kLatentPanelBytes;
   }
 
-  // A slab's loader arrives once for each lane's copies and once more as a warp; the warps of one role empty it.
+  // Every loader fills its part of a panel, and every value warp empties it.
   SAMEBITS_DEVICE void init() {
-    if (threadIdx.x < kMaxRingSlabs) ring.init_stage(threadIdx.x, kWarp + 1, S::kRowWarps);
+    if (threadIdx.x < kMaxRingPanels) ring.init_stage(threadIdx.x, S::kRowWarps, kValueGroups * S::kRowWarps);
     if (threadIdx.x < S::kRowWarps) handoffs[threadIdx.x].barriers.init_stage(0, 1, kValueGroups);
     if (threadIdx.x < 2) item_barriers.init_stage(threadIdx.x, 1, 2 * S::kRowWarps);
     fence_async_proxy();
@@ -85,9 +93,9 @@ struct alignas(1024) MlaShared {
   }
 };
 
-// The place in the ring that lies `slabs` after `place`; `slabs` is at most the ring's size.
-SAMEBITS_DEVICE int ring_place(const MlaParams& p, int place, int slabs) {
-  return place + slabs - (place + slabs >= p.launch.ring_slabs ? p.launch.ring_slabs : 0);
+// The place in the ring that lies `panels` after `place`; `panels` is at most the ring's size.
+SAMEBITS_DEVICE int ring_place(const MlaParams& p, int place, int panels) {
+  return place + panels - (place + panels >= p.launch.ring_panels ? p.launch.ring_panels : 0);
 }
 
 // A warp's part of a stored state: a float4 for each lane and 8 columns, as the accumulators lie, so that every access
@@ -101,6 +109,8 @@ struct WarpState {
   SAMEBITS_DEVICE float4* values(int column) const { return data + column / 8 * kWarp + lane_id(); }
   SAMEBITS_DEVICE float4* header(int group) const { return data + columns / 8 * kWarp + 8 * group + lane_id() / 4; }
 };
+
+SAMEBITS_DEVICE float4 empty_header() { return {-INFINITY, 0, -INFINITY, 0}; }
 
 // Joins the state of later keys to that of earlier ones, for a thread's two rows.
 struct TwoRowFold {
@@ -120,7 +130,7 @@ struct LatentMaps {
   CUtensorMap content, rotary;
   int box_keys;  // a power of two that never straddles a page; 0 if tensor copies cannot be used
 
-  static LatentMaps of(const Backend& backend, const MlaParams& p) {
+  static LatentMaps of(const Backend& backend, const MlaParams& p, int least_box_keys) {
     const LatentView& cache = p.sources[0].cache;
     LatentMaps maps{};
     const int box_keys = keys_per_box(p.rows.cache);
@@ -129,7 +139,7 @@ struct LatentMaps {
           {cache.page_size, part.row_stride}, {1, 0}, {p.rows.cache.pages, part.page_stride}};
       return columns == 0 || describe_rows(backend, map, part.data, 2 * columns, axes, kSlabRowBytes, box_keys);
     };
-    const bool usable = !p.sparse && cache.aligned && !cache.content.is_float8() && box_keys >= 8;
+    const bool usable = !p.sparse && cache.aligned && !cache.content.is_float8() && box_keys >= least_box_keys;
     if (usable && describe(maps.content, cache.content, p.value_dim()) &&
         describe(maps.rotary, cache.rotary, p.key_dim - p.value_dim())) {
       maps.box_keys = box_keys;
@@ -137,10 +147,9 @@ struct LatentMaps {
     return maps;
   }
 
-  // Whether a tile goes by tensor copies. Under left padding, its boxes may not line up with the pages.
-  SAMEBITS_DEVICE bool copies(const MlaParams& p, const MlaUnit& unit, int tile) const {
-    return kHasTensorCopies && box_keys != 0 && unit.keys.holds_tile(tile) &&
-           !(p.rows.cache.block_table && unit.sequence.start & (box_keys - 1));
+  // Under left padding, a sequence's boxes may not line up with the pages.
+  SAMEBITS_DEVICE bool serve(const MlaParams& p, const Sequence& sequence) const {
+    return kHasTensorCopies && box_keys != 0 && !(p.rows.cache.block_table && sequence.start & (box_keys - 1));
   }
 };
 

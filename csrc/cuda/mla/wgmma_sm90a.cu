@@ -24,13 +24,13 @@ struct WgmmaProducts {
   }
 
   SAMEBITS_DEVICE static void start_scores(TileScores& scores, const MlaParams&, int, uint32_t queries, uint32_t keys,
-                                           bool first) {
+                                           int slab) {
     const uint64_t q = swizzled_operand(queries), k = swizzled_operand(keys);
-    begin_products();
+    if (slab % kPanelSlabs == 0 || slab == S::kValueSlabs) begin_products();
 #pragma unroll
     for (int step = 0; step < kSlabColumns / 16; ++step)
-      wgmma_rows_by_rows<T>(scores, moved_operand(q, 32 * step), moved_operand(k, 32 * step), step > 0 || !first);
-    commit_products();
+      wgmma_rows_by_rows<T>(scores, moved_operand(q, 32 * step), moved_operand(k, 32 * step), step > 0 || slab > 0);
+    if (slab % kPanelSlabs == kPanelSlabs - 1 || slab >= S::kValueSlabs - 1) commit_products();
   }
   SAMEBITS_DEVICE static void finish_scores(TileScores& scores) {
     wait_for_products<0>();
@@ -50,7 +50,7 @@ struct WgmmaProducts {
       for (int step = 0; step < kKeyTile / 16; ++step)
         wgmma_rows_by_columns<T>(values[own], weights[step], moved_operand(v, 16 * step * kSlabRowBytes), true);
       commit_products();
-      if (own == 0) continue;
+      if (own <= S::last_own_slab(0)) continue;
       wait_for_products<1>();
       release(own - 1);
     }

@@ -145,6 +145,22 @@ def run_rope(draw):
     return [samebits.rope(x, ints([5, 100_000]), inv_freq, interleaved=pairs) for pairs in (False, True)]
 
 
+def run_sample(draw):
+    logits, seeds, positions = draw.uniform(23, 2101, scale=4), draw.integers(2**31, 23) << 30, draw.integers(999, 23)
+    filters = [{}, {"top_k": 300}, {"top_p": 0.4}, {"temperature": 1.7, "top_k": 900, "top_p": 0.8, "min_p": 0.02}]
+    return [
+        *(samebits.sample(logits, seeds, positions, **options) for options in filters),
+        samebits.sample(draw.wild(23, 2101), seeds, positions, temperature=99.0, token_ids=draw.integers(9999, 2101)),
+    ]
+
+
+def run_log_probs(draw):
+    ids = draw.integers(2103, 23, 5) - 1
+    return [
+        samebits.log_probs(logits, ids, temperature=0.7) for logits in (draw.wild(23, 2101), draw.uniform(23, 2101))
+    ]
+
+
 OPS = {
     "attention": run_attention,
     "merge_attention": run_merge_attention,
@@ -160,6 +176,8 @@ OPS = {
     "gated_silu": lambda draw: [samebits.gated_silu(draw.wild(23, 2101), draw.uniform(23, 2101))],
     "rope": run_rope,
     "select": lambda draw: samebits.select(draw.wild(23, 2101)),
+    "sample": run_sample,
+    "log_probs": run_log_probs,
 }
 
 

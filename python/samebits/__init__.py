@@ -12,7 +12,7 @@ from samebits._linear import linear
 from samebits._mla import mla_attention, mla_write, plan_mla_attention
 from samebits._quantize import quantize_up
 from samebits._rows import add_rmsnorm, embed, gated_silu, rmsnorm, rope
-from samebits._sampling import RowPick, select
+from samebits._sampling import RowPick, log_probs, sample, select
 from samebits.decoder import Decoder, Generation
 from samebits.factors import CandidateHead, Factors, Recall, factorize, fit_factors, measure_recall
 
@@ -45,6 +45,7 @@ __all__ = [
     "kv_accept",
     "kv_write",
     "linear",
+    "log_probs",
     "measure_recall",
     "merge_attention",
     "mla_attention",
@@ -56,5 +57,6 @@ __all__ = [
     "reference",
     "rmsnorm",
     "rope",
+    "sample",
     "select",
 ]

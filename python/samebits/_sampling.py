@@ -33,3 +33,62 @@ def select(logits: Tensor, *, out: RowPick | None = None) -> RowPick:
         out = RowPick(*(logits.new_empty(logits.shape[:-1], dtype=dtype) for dtype in _PICK_DTYPES))
     ops.select.default(*out, logits)
     return out
+
+
+def _split(option: float | Tensor, unused: float) -> tuple[float, Tensor | None]:
+    """An option as the op takes it: one value, and a tensor in its place."""
+    return (unused, option) if isinstance(option, Tensor) else (option, None)
+
+
+def sample(
+    logits: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
+    token_ids: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Draws one token from each row of `logits [..., V]`, as int32 `[...]`.
+
+    The token is the arg-max of the filtered, scaled logits plus Gumbel noise that depends on the seed, the position
+    and the token's id alone. A row with a NaN, with no finite logit or with a bad option of its own gives -1.
+
+    The options apply in the order below. Each is one value, or a tensor `[...]`: integers for `top_k`, else float32.
+
+    Args:
+        seeds: `[...]`, 64 bits each.
+        positions: `[...]`, the position of the token being drawn.
+        temperature: 0 is greedy.
+        top_k: keeps that many tokens; 0 keeps all.
+        top_p: keeps the fewest best tokens that hold this share of what `top_k` left.
+        min_p: keeps the tokens at least this many times as likely as the best.
+        token_ids: `[V]` or `[..., V]`, the id of each column, for a shortlist. A negative id is skipped.
+    """
+    options = [_split(temperature, 1), _split(top_k, 0), _split(top_p, 1), _split(min_p, 0)]
+    values, tensors = [value for value, _ in options], [tensor for _, tensor in options]
+    refuse_gradients("sample", logits=logits, temperature=tensors[0], top_p=tensors[2], min_p=tensors[3])
+    if out is None:
+        out = logits.new_empty(logits.shape[:-1], dtype=torch.int32)
+    ops.sample.default(out, logits, seeds, positions, *values, token_ids, *tensors)
+    return out
+
+
+def log_probs(logits: Tensor, ids: Tensor, *, temperature: float | Tensor = 1.0, out: Tensor | None = None) -> Tensor:
+    """The log-softmax of each row of `logits [..., V] / temperature` at its `ids`, as float32 of their shape.
+
+    A row with a NaN, with `+inf` or with no finite logit gives NaN.
+
+    Args:
+        ids: `[...]` or `[..., n]`. A negative id is padding and gives 0; an id past the row gives `-inf`.
+        temperature: above 0. One value, or float32 `[...]`.
+    """
+    value, per_row = _split(temperature, 1)
+    refuse_gradients("log_probs", logits=logits, temperature=per_row, out=out)
+    if out is None:
+        out = logits.new_empty(ids.shape, dtype=torch.float32)
+    ops.log_probs.default(out, logits, ids, value, per_row)
+    return out

@@ -28,6 +28,8 @@ def good_arguments(op):
         "add_rmsnorm": {**rows, "residual": floats(3, 16)},
         "gated_silu": {"gate": floats(3, 16), "up": floats(3, 16), "out": floats(3, 16)},
         "rope": {"x": heads, "positions": ints([0, 4]), "inv_freq": floats(8), "out": floats(2, 4, 3, 16)},
+        "sample": {"logits": floats(2, 9), "seeds": ints([1, 2]), "positions": ints([0, 4]), "out": ints([7, 7])},
+        "log_probs": {"logits": floats(2, 9), "ids": ints([1, 2]), "out": floats(2)},
     }[op]
 
 
@@ -120,6 +122,21 @@ BAD_CALLS = [
     ("gated_silu", lambda a: {"up": a["up"][:1]}, "up needs shape [3, 16], got [1, 16]"),
     ("rope", lambda a: {"inv_freq": torch.ones(9)}, "inv_freq's length needs to be at most 8, got 9"),
     ("rope", lambda a: {"inv_freq": a["inv_freq"].bfloat16()}, "inv_freq needs dtype float32, got bfloat16"),
+    ("sample", lambda a: {"temperature": -1.0}, "temperature needs to be finite and not negative, got -1"),
+    ("sample", lambda a: {"temperature": float("nan")}, "temperature needs to be finite and not negative, got nan"),
+    ("sample", lambda a: {"temperature": 1e300}, "temperature needs to be finite and not negative, got 1e+300"),
+    ("sample", lambda a: {"top_k": -1}, "top_k needs to be 0 or more, got -1"),
+    ("sample", lambda a: {"top_p": 0.0}, "top_p needs to be above 0 and at most 1, got 0"),
+    ("sample", lambda a: {"top_p": 1.5}, "top_p needs to be above 0 and at most 1, got 1.5"),
+    ("sample", lambda a: {"min_p": 2.0}, "min_p needs to be from 0 to 1, got 2"),
+    ("sample", lambda a: {"seeds": ints([1])}, "seeds needs shape [2], got [1]"),
+    ("sample", lambda a: {"positions": torch.ones(2)}, "positions needs dtype int32 or int64, got float32"),
+    ("sample", lambda a: {"token_ids": ints([1, 2])}, "token_ids needs shape [9] or [2, 9], got [2]"),
+    ("sample", lambda a: {"logits": a["logits"][:, :0]}, "logits needs 1 or more columns, got 0"),
+    ("sample", lambda a: {"out": a["seeds"]}, "out is written, so it needs memory of its own, but it overlaps seeds"),
+    ("log_probs", lambda a: {"temperature": 0.0}, "temperature needs to be finite and above 0, got 0"),
+    ("log_probs", lambda a: {"ids": ints([1])}, "ids needs shape [2] or [2, any], got [1]"),
+    ("log_probs", lambda a: {"out": a["out"].half()}, "out needs dtype float32, got float16"),
 ]
 
 # Values that kernels bound, and that SAMEBITS_CHECK=1 refuses.
@@ -142,6 +159,8 @@ BAD_VALUES = [
     ("kv_write", lambda a: {"block_table": ints([[0], [-1]])}, "block_table needs values from 0 to 1, got -1"),
     ("kv_accept", lambda a: {"path": ints([[2, 1], [0, 1]])}, "path needs values from 3 to 7, got 1"),
     ("embed", lambda a: {"ids": ints([1, 5, 3])}, "ids needs values from 0 to 4, got 5"),
+    ("sample", lambda a: {"token_ids": torch.full((9,), 2**31)}, "token_ids needs values from 0 to 2147483647"),
+    ("log_probs", lambda a: {"ids": ints([-1, 9])}, "ids needs values from 0 to 8, got 9"),
 ]
 
 
@@ -156,6 +175,23 @@ def test_bad_values_are_errors_only_on_request(device, monkeypatch, op, change, 
     arguments = check_refused(good_arguments, op, change, message)
     monkeypatch.setenv("SAMEBITS_CHECK", "0")
     getattr(samebits, op)(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "message"),
+    [
+        ("temperature", [1.0], "temperature needs shape [2], got [1]"),
+        ("top_p", [1, 1], "top_p needs dtype float32, got int64"),
+        ("top_k", [1.0, 1.0], "top_k needs dtype int32 or int64, got float32"),
+        ("top_k", [1, -1], "top_k needs values from 0 to"),
+        ("min_p", [0.0, 2.0], "min_p needs to be from 0 to 1, got 2 (SAMEBITS_CHECK)"),
+    ],
+)
+def test_bad_options_by_row(device, monkeypatch, name, values, message):
+    monkeypatch.setenv("SAMEBITS_CHECK", "1")
+    for function, keyword in ((samebits.sample, name), (torch.ops.samebits.sample, f"row_{name}")):
+        with pytest.raises(RuntimeError, match=re.escape(f"sample: {message}")):
+            function(**good_arguments("sample"), **{keyword: torch.tensor(values)})
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -229,7 +265,8 @@ def test_overlap_is_judged_byte_by_byte():
 @pytest.mark.parametrize(
     ("op", "name"),
     [("attention", "v_cache"), ("kv_write", "k"), ("linear", "bias"), ("embed", "table"), ("rmsnorm", "weight"),
-     ("add_rmsnorm", "x"), ("gated_silu", "up"), ("rope", "x"), ("merge_attention", "out"), ("kv_accept", "k_cache")],
+     ("add_rmsnorm", "x"), ("gated_silu", "up"), ("rope", "x"), ("merge_attention", "out"), ("kv_accept", "k_cache"),
+     ("sample", "logits"), ("log_probs", "logits")],
 )  # fmt: skip
 def test_gradients_never_vanish_silently(op, name):
     arguments = good_arguments(op)

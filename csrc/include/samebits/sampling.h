@@ -16,4 +16,29 @@ struct RowPick {
 
 SAMEBITS_API void select(const Context& context, const RowPick& out, const Tensor& logits);
 
+// One value for the call; or, in its place, a tensor with one for each row: float32, or int32 or int64 for top_k.
+template <class T>
+struct RowOption {
+  T value;
+  OptionalTensor per_row = {};
+};
+
+// The filters apply in this order.
+struct SampleOptions {
+  RowOption<double> temperature{1.0};  // 0 is greedy
+  RowOption<int64_t> top_k{0};         // 0 keeps every token
+  RowOption<double> top_p{1.0};
+  RowOption<double> min_p{0.0};
+  OptionalTensor token_ids;  // [V] or [..., V]: each column's id. A negative one is skipped
+};
+
+// Draws an int32 id from each row of logits [..., V]. `out`, `seeds` and `positions` are [...]. A row with a NaN, with
+// no finite logit or with a bad option of its own gives -1.
+SAMEBITS_API void sample(const Context& context, const Tensor& out, const Tensor& logits, const Tensor& seeds,
+                         const Tensor& positions, const SampleOptions& options = {});
+
+// The float32 log-softmax of each row of logits [..., V] over the temperature, at its ids: [...] or [..., n].
+SAMEBITS_API void log_probs(const Context& context, const Tensor& out, const Tensor& logits, const Tensor& ids,
+                            const RowOption<double>& temperature = {1.0});
+
 }  // namespace samebits

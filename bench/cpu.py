@@ -98,7 +98,7 @@ def model(arguments: argparse.Namespace) -> Iterator[Row]:
     """One greedy step after 128 tokens, from the token going in to the next one coming out."""
     from transformers import AutoModelForCausalLM
 
-    from samebits.decoder.passes import Segment
+    from samebits.decoder.passes import PassRunner, Segment
 
     prompt, calls = list(range(1000, 1128)), {}
 
@@ -106,8 +106,8 @@ def model(arguments: argparse.Namespace) -> Iterator[Row]:
         theirs = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)
         decoder = samebits.Decoder.from_pretrained(arguments.model, "cpu", dtype)
         cache = theirs(torch.tensor([prompt])).past_key_values
-        with decoder._runner(1, len(prompt) + 5, 5) as runner:
-            runner.run([Segment(0, prompt)])
+        runner = PassRunner(decoder._model, 1, len(prompt) + 5, 5)
+        runner.prefill([prompt])
 
         def their_step(_: int) -> int:
             token = int(theirs(torch.tensor([[7]]), past_key_values=cache).logits[0, -1].argmax())
@@ -115,7 +115,7 @@ def model(arguments: argparse.Namespace) -> Iterator[Row]:
             return token
 
         def our_pass(rows: int) -> Callable[[int], object]:
-            return lambda _: runner.run([Segment(len(prompt), [7] * rows, rows)]).picks.first.tolist()
+            return lambda _: samebits.select(runner.run([Segment(len(prompt), [7] * rows, rows)])).first.tolist()
 
         weights = torch.ones(sum(parameter.nbytes for parameter in theirs.parameters()) // 4)
         calls[f"{name} transformers"], calls[f"{name} read"] = their_step, lambda _: weights.sum()

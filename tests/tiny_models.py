@@ -5,6 +5,9 @@ import os
 import torch
 import transformers
 
+from samebits import Factors
+from samebits.factors.file import head_fingerprint
+
 REAL_MODEL = os.environ.get("SAMEBITS_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 VOCAB, CONTEXT = 97, 1024
 
@@ -44,6 +47,11 @@ def tiny_model(family="llama", **changes):
         for name, parameter in model.named_parameters():
             parameter.normal_(1.0 if "norm" in name else 0.0, 0.15)
     return model
+
+
+def factors_of(lm_head):
+    """Factors that lose nothing: the head itself, with no projection."""
+    return Factors(down=None, up=lm_head.clone(), up_scale=None, fingerprint=head_fingerprint(lm_head))
 
 
 def random_ids(count):

@@ -13,7 +13,7 @@ from samebits._mla import mla_attention, mla_write, plan_mla_attention
 from samebits._quantize import quantize_up
 from samebits._rows import add_rmsnorm, embed, gated_silu, rmsnorm, rope
 from samebits._sampling import RowPick, log_probs, sample, select
-from samebits.decoder import Decoder, Generation
+from samebits.decoder import Decoder, Drafter, Generation
 from samebits.factors import CandidateHead, Factors, Recall, factorize, fit_factors, measure_recall
 
 try:
@@ -28,6 +28,7 @@ __all__ = [
     "CandidateHeadPlan",
     "Decoder",
     "DeviceFacts",
+    "Drafter",
     "Factors",
     "Generation",
     "Recall",

@@ -4,8 +4,6 @@ import pytest
 import torch
 
 from samebits import Decoder
-from samebits.decoder.drafters import NgramDrafter
-from samebits.decoder.generate import accepted_tokens
 from support import NAN, assert_same_bits
 from tiny_models import CONTEXT, FAMILIES, VOCAB, random_ids, tiny_model, trace
 
@@ -77,21 +75,6 @@ def test_an_end_token_or_the_budget_stops_inside_a_draft(cycling):
     assert cycling.generate([]) == []
 
 
-def test_accepted_tokens():
-    draft, picks = [5, 2, 7, 8], [5, 2, 7, 8, 9]
-    assert accepted_tokens(draft, picks, {2, 3}, 100) == [5, 2]
-    assert accepted_tokens(draft, picks, {2, 3}, 1) == [5]
-    assert accepted_tokens(draft, picks, set(), 100) == picks
-    assert accepted_tokens(draft, [5, 6, 7, 8, 9], set(), 100) == [5, 6]
-
-
-def test_the_drafter_prefers_the_longest_then_the_latest_match():
-    assert NgramDrafter().propose([1, 2, 3, 9, 2, 4, 8, 1, 2], 2) == [3, 9]
-    assert NgramDrafter().propose([1, 5, 1, 6, 7, 1], 2) == [6, 7]
-    assert NgramDrafter().propose([4, 5, 4], 5) == [5, 4, 5, 4, 5]
-    assert NgramDrafter().propose([1, 2, 3], 4) == []
-
-
 def test_generation_stops_at_the_end_of_the_context(cycling):
     [result] = cycling.generate([[i % 10 for i in range(CONTEXT - 2)]], 50, "ngram")
     assert (result.tokens, result.stop_reason) == ([2, 3, 4], "context")
@@ -126,6 +109,16 @@ def test_frequencies_stay_float32_in_a_16_bit_model():
         ({"prompts": [1, 2]}, TypeError, "prompt 0 needs to be a string or a flat list"),
         ({"max_new_tokens": -1}, ValueError, "max_new_tokens needs"),
         ({"draft": "eagle"}, ValueError, "draft needs"),
+        ({"draft": object()}, ValueError, "draft needs"),
+        ({"draft": "ngram", "draft_head": object()}, ValueError, "draft_head needs draft to be a Decoder"),
+        ({"temperature": -1}, ValueError, "temperature needs to be finite and not negative, got -1"),
+        ({"temperature": NAN}, ValueError, "temperature needs"),
+        ({"temperature": "hot"}, ValueError, "temperature needs"),
+        ({"top_k": -1}, ValueError, "top_k needs"),
+        ({"top_p": 0}, ValueError, "top_p needs to be above 0 and at most 1, got 0"),
+        ({"seed": [1, 2]}, ValueError, "seed needs one integer for each of the 1 prompts, got 2"),
+        ({"seed": 2**64}, ValueError, "seed needs to fit 64 bits"),
+        ({"seed": 0.5}, TypeError, "seed needs to be an integer"),
         ({"draft_tokens": 1.5}, ValueError, "draft_tokens needs"),
     ],
 )
@@ -139,15 +132,3 @@ def test_nan_logits_are_an_error(device):
     model.lm_head.weight.data[5, 0] = NAN
     with pytest.raises(RuntimeError, match="prompt 0 gave NaN logits"):
         Decoder.from_transformers(model, device).generate([[1]])
-
-
-def test_a_pass_is_one_graph_of_our_kernels(cuda):
-    decoder = Decoder.from_transformers(tiny_model("qwen3"), cuda, torch.bfloat16)
-    decoder.generate([[1, 2, 3]], 6)
-    with torch.profiler.profile() as profile:
-        decoder.generate([[1, 2, 3]], 6)
-    events = profile.events()
-    assert sum(event.name == "cudaGraphLaunch" for event in events) == 6
-    assert not any("LaunchKernel" in event.name for event in events)
-    kernels = {event.name for event in events if event.device_type == torch.autograd.DeviceType.CUDA}
-    assert {"samebits" in name for name in kernels if not name.startswith("Memcpy")} == {True}

@@ -12,7 +12,7 @@ from samebits import Decoder
 from samebits.cli import main
 from samebits.cli.streaming import TextStream
 from support import assert_same_bits
-from tiny_models import REAL_MODEL
+from tiny_models import REAL_MODEL, factors_of
 
 pytestmark = pytest.mark.real_model
 
@@ -71,15 +71,31 @@ def test_the_command(device):
     assert re.fullmatch(rf"24 tokens, [\d.]+ tokens/s, [\d.]+ tokens per pass \({device.type}.*, float16\)", last)
 
 
+def test_the_command_samples_the_same_text_with_any_draft(device, tmp_path, capsys):
+    def run(*flags):
+        sampling = ["--temperature", "0.9", "--top-k", "40", "--top-p", "0.95", "--max-new-tokens", "10"]
+        assert main(["generate", REAL_MODEL, "Tell me a story.", "--device", device.type, *sampling, *flags]) == 0
+        text, _, notes = capsys.readouterr().out.rpartition("\n\n")
+        return text, notes
+
+    factors_of(Decoder.from_pretrained(REAL_MODEL, "cpu").lm_head).save(tmp_path / "head")
+    text, _ = run("--seed", "5")
+    assert run("--seed", "6")[0] != text
+    drafted, notes = run("--seed", "5", "--draft", REAL_MODEL, "--draft-head", str(tmp_path / "head"), "--check")
+    assert drafted == text
+    assert "check passed: 10 tokens" in notes
+    assert float(re.search(r"([\d.]+) tokens per pass", notes)[1]) > 3
+
+
 def test_the_check_catches_one_changed_bit(monkeypatch, capsys):
     generate = Decoder.generate
 
-    def faulty(self, prompts, max_new_tokens, draft=None, *arguments, on_token):
+    def faulty(self, prompts, max_new_tokens, on_token, draft=None, **options):
         def flip(index, token, logits):
             logits.view(torch.int16)[7] ^= int(draft is not None)
             on_token(index, token, logits)
 
-        return generate(self, prompts, max_new_tokens, draft, *arguments, on_token=flip)
+        return generate(self, prompts, max_new_tokens, draft, **options, on_token=flip)
 
     monkeypatch.setattr(Decoder, "generate", faulty)
     assert (
@@ -96,8 +112,11 @@ def test_the_check_catches_one_changed_bit(monkeypatch, capsys):
         ([REAL_MODEL, "word " * 9000, "--device", "cpu"], "past the model's context of 8192"),
         ([REAL_MODEL, "\udcff"], "not valid text"),
         (["./no/such/folder", "Hi"], "neither a folder nor a hub model"),
+        ([REAL_MODEL, "Hi", "--top-p", "2"], "top_p needs to be above 0 and at most 1"),
+        ([REAL_MODEL, "Hi", "--draft", "ngram", "--draft-head", "file"], "--draft-head needs --draft MODEL"),
+        ([REAL_MODEL, "Hi", "--draft", "./no/such/folder", "--device", "cpu"], "neither a folder nor a hub model"),
     ],
-    ids=["empty", "long", "not text", "missing"],
+    ids=["empty", "long", "not text", "missing", "top-p", "head", "missing draft"],
 )
 def test_the_commands_errors_are_one_line(capsys, arguments, cause):
     assert main(["generate", *arguments]) == 2

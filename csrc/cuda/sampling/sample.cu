@@ -134,7 +134,7 @@ class RowSweeps {
 };
 
 template <class T, class Params>
-__global__ void __launch_bounds__(kMaxThreads) row_kernel(const __grid_constant__ Params p, int team_blocks) {
+__global__ void __launch_bounds__(kMaxThreads, 1) row_kernel(const __grid_constant__ Params p, int team_blocks) {
   __shared__ Shared shared;
   const Team team{team_blocks, static_cast<int>(blockIdx.x % team_blocks)};
   const int64_t row = blockIdx.x / team_blocks;

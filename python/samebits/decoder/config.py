@@ -121,6 +121,8 @@ def read_end_tokens(model: Any) -> tuple[int, ...]:
     values = {name: getattr(generation, name, None) for name in _NEUTRAL_GENERATION}
     ignored = [f"{name}={value}" for name, value in values.items() if value not in (None, _NEUTRAL_GENERATION[name])]
     if ignored:
-        warnings.warn(f"decoding is greedy: the model's {', '.join(ignored)} will not be applied", stacklevel=3)
+        warnings.warn(
+            f"the model's {', '.join(ignored)} will not be applied: only the options passed are", stacklevel=3
+        )
     ends = model.config.eos_token_id if generation.eos_token_id is None else generation.eos_token_id
     return (ends,) if isinstance(ends, int) else tuple(ends or ())

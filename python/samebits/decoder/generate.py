@@ -1,19 +1,19 @@
-"""The greedy decoding loop, with or without drafts."""
+"""The host's side of decoding: it queues rounds, and hands out their tokens."""
 
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from torch import Tensor
 
-from samebits.decoder.drafters import NgramDrafter
-from samebits.decoder.passes import PassRunner, Segment
-
-# Prompt rows in one pass: enough to hide the weights' read, few enough to keep the activations small.
-PREFILL_ROWS = 256
+from samebits.decoder.drafters import Drafter, DraftModel, ModelDrafter, checked_proposal
+from samebits.decoder.graphs import is_queued
+from samebits.decoder.rounds import DeviceDrafter, Report, Rounds
 
 StopReason = Literal["end", "length", "context"]
 OnToken = Callable[[int, int, Tensor], object]
+DraftSource = Literal["ngram"] | DraftModel | Drafter | None
 
 
 @dataclass(frozen=True)
@@ -28,85 +28,76 @@ class Generation:
     """The forward passes that gave tokens. Without drafts it equals `len(tokens)`."""
     stop_reason: StopReason
     """An end token, `max_new_tokens`, or the end of the model's context."""
+    logprobs: list[float]
+    """Each new token's log-probability, at temperature 1 and unfiltered."""
 
 
-def accepted_tokens(draft: Sequence[int], picks: Sequence[int], end_tokens: Collection[int], budget: int) -> list[int]:
-    """The tokens that a verify pass yields, where `picks[i]` is the model's choice after `draft[:i]`."""
-    for count, pick in enumerate(picks, 1):
-        if pick in end_tokens or count == budget or count > len(draft) or pick != draft[count - 1]:
-            break
-    return list(picks[:count])
-
-
+@dataclass
 class Request:
     """One prompt's progress."""
 
-    def __init__(
-        self, index: int, prompt: Sequence[int], budget: int, end_tokens: Collection[int], draft_tokens: int
-    ) -> None:
-        self.index = index
-        self.new_tokens: list[int] = []
-        self.passes = 0
-        self._tokens = list(prompt)
-        self._budget, self._end_tokens, self._draft_tokens = budget, end_tokens, draft_tokens
-        self._cached = 0  # tokens whose keys are in the cache; a rejected draft's keys lie beyond, and are overwritten
-        self._drafter = NgramDrafter()
+    index: int
+    prompt: list[int]
+    budget: int
+    seed: int
+    end_tokens: Collection[int]
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    passes: int = 0
 
     @property
     def ended(self) -> bool:
-        return bool(self.new_tokens) and self.new_tokens[-1] in self._end_tokens
+        return bool(self.tokens) and self.tokens[-1] in self.end_tokens
 
     @property
-    def done(self) -> bool:
-        return self.ended or len(self.new_tokens) == self._budget
-
-    @property
-    def prompt_rows_left(self) -> int:
-        return 0 if self.done else len(self._tokens) - self._cached - 1
-
-    def next_segment(self, prompt_rows: int) -> Segment:
-        """The next `prompt_rows` of the prompt; and, if those finish it, the last token and a draft."""
-        if self.done:
-            return Segment()
-        if prompt_rows < self.prompt_rows_left:
-            return Segment(self._cached, self._tokens[self._cached : self._cached + prompt_rows])
-        room = min(self._draft_tokens, self._budget - len(self.new_tokens) - 1)
-        draft = self._drafter.propose(self._tokens, room) if room else []
-        return Segment(self._cached, self._tokens[self._cached :] + draft, 1 + len(draft))
-
-    def advance(self, segment: Segment, picks: Sequence[int]) -> list[int]:
-        """Takes the result of `segment`, and returns the tokens that it yields."""
-        if not picks:
-            self._cached += len(segment.tokens)
-            return []
-        draft = segment.tokens[len(segment.tokens) - len(picks) + 1 :]
-        accepted = accepted_tokens(draft, picks, self._end_tokens, self._budget - len(self.new_tokens))
-        self._tokens += accepted
-        self.new_tokens += accepted
-        self._cached = len(self._tokens) - 1
-        self.passes += 1
-        return accepted
+    def room(self) -> int:
+        """The most tokens that may still come."""
+        return 0 if self.ended else self.budget - len(self.tokens)
 
 
-def decode(runner: PassRunner, requests: Sequence[Request], on_token: OnToken | None) -> None:
-    """Runs up to `runner.batch` requests to their ends."""
-    idle = [Segment()] * (runner.batch - len(requests))
-    while not all(request.done for request in requests):
-        segments, room = [], PREFILL_ROWS
-        for request in requests:
-            prompt_rows = min(request.prompt_rows_left, room)
-            room -= prompt_rows
-            segments.append(request.next_segment(prompt_rows))
-        outputs = runner.run(segments + idle)
-        picks, has_nan = outputs.picks.first.tolist(), outputs.picks.nan.tolist()
+def decode(
+    rounds: Rounds, requests: Sequence[Request], draft: DraftSource, draft_tokens: int, on_token: OnToken | None
+) -> None:
+    """Runs up to a batch of requests to their ends."""
+    drafter: DeviceDrafter = "ngram" if isinstance(draft, str) else None
+    if isinstance(draft, DraftModel):
+        drafter = rounds.model_drafter(draft)
+    host_drafter = draft if isinstance(draft, Drafter) else None
+    rounds.state.load([r.prompt for r in requests], [r.budget for r in requests], [r.seed for r in requests])
+    for runner in (rounds.runner, *([drafter.runner] if isinstance(drafter, ModelDrafter) else [])):
+        runner.prefill([request.prompt[:-1] for request in requests])
 
-        first = 0
-        for request, segment in zip(requests, segments, strict=True):
-            for row, token in enumerate(request.advance(segment, picks[first : first + segment.logit_rows]), first):
-                if has_nan[row]:
-                    raise RuntimeError(
-                        f"prompt {request.index} gave NaN logits: check the weights, or try a wider dtype"
-                    )
-                if on_token is not None:
-                    on_token(request.index, token, outputs.logits[row])
-            first += segment.logit_rows
+    # The next round is queued before the last one is read, so the GPU never waits for the host. A round gives each
+    # running sequence a token at least, so the host knows which ones may still run after those that it has not read.
+    depth = 2 if is_queued(rounds.runner.device) and host_drafter is None else 1
+    unread: deque[Report] = deque()
+    while True:
+        while len(unread) < depth and (running := sum(request.room > len(unread) for request in requests)):
+            if host_drafter is not None:
+                vocab_size = rounds.runner.model.config.vocab_size
+                rounds.set_drafts([_ask(host_drafter, request, draft_tokens, vocab_size) for request in requests])
+            unread.append(rounds.start(running, drafter, draft_tokens, on_token is not None))
+        if not unread:
+            return
+        _hand_out(unread.popleft(), requests, on_token)
+
+
+def _ask(drafter: Drafter, request: Request, draft_tokens: int, vocab_size: int) -> list[int]:
+    count = min(draft_tokens, request.room - 1)
+    if count <= 0:
+        return []
+    return checked_proposal(drafter, request.index, request.prompt + request.tokens, count, vocab_size)
+
+
+def _hand_out(report: Report, requests: Sequence[Request], on_token: OnToken | None) -> None:
+    for request, gained in zip(requests, report.wait(), strict=False):
+        request.passes += bool(gained.tokens)
+        request.tokens += gained.tokens
+        request.logprobs += gained.logprobs
+        for row, token in enumerate(gained.tokens, gained.first_row):
+            if token < 0:
+                raise RuntimeError(
+                    f"prompt {request.index} gave NaN logits, or no finite one: check the weights, or try a wider dtype"
+                )
+            if on_token is not None and report.logits is not None:
+                on_token(request.index, token, report.logits[row])

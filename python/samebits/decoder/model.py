@@ -21,7 +21,6 @@ class PassInputs(NamedTuple):
     slots: Tensor  # [rows]
     row_offsets: Tensor  # [batch + 1]
     seq_lens: Tensor  # [batch]
-    logit_rows: Tensor  # the rows whose logits are wanted
 
 
 @dataclass(frozen=True)
@@ -35,8 +34,8 @@ class Transformer:
         shape = (len(self.weights.layers), 2, batch, self.config.kv_heads, capacity, self.config.head_dim)
         return self.weights.embedding.new_empty(shape)
 
-    def forward(self, inputs: PassInputs, cache: Tensor, logits: Tensor) -> None:
-        """Writes the rows' keys and values into `cache`, and the wanted rows' logits into `logits`."""
+    def forward(self, inputs: PassInputs, cache: Tensor) -> Tensor:
+        """Writes the rows' keys and values into `cache`, and returns their final states for `head`."""
         eps = self.config.norm_eps
         residual = embed(self.weights.embedding, inputs.tokens)
         update: Tensor | None = None
@@ -48,7 +47,10 @@ class Transformer:
             update = self._attend(layer, normalized(layer.attention_norm), inputs, layer_cache, window)
             gate, up = self._project(normalized(layer.mlp_norm), layer.gate_up).chunk(2, -1)
             update = self._project(gated_silu(gate, up), layer.down)
-        self._project(embed(normalized(self.weights.final_norm), inputs.logit_rows), self.weights.head, logits)
+        return normalized(self.weights.final_norm)
+
+    def head(self, hidden: Tensor, logits: Tensor) -> Tensor:
+        return self._project(hidden, self.weights.head, logits)
 
     def _attend(self, layer: Layer, x: Tensor, inputs: PassInputs, cache: Tensor, window: int | None) -> Tensor:
         config = self.config

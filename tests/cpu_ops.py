@@ -107,6 +107,16 @@ def run_kv_write(draw):
     return results
 
 
+def run_rope_kv_write(draw):
+    q, k, v = (draw.wild(2, heads, 33, 70) for heads in (20, 10, 10))
+    caches = [draw.view(torch.zeros_like(k)) for _ in "kv"]
+    inv_freq, norms = (
+        draw.uniform(33, dtype=torch.float32),
+        {"q_weight": draw.uniform(70), "k_weight": draw.uniform(70)},
+    )
+    return [samebits.rope_kv_write(*caches, q, k, v, ints([0, 2]), inv_freq, **norms), *caches]
+
+
 def run_kv_accept(draw):
     caches = [draw.uniform(4, 10, 40, 71) for _ in "kv"]
     samebits.kv_accept(*caches, ints([0, 3, 1, 5]), torch.arange(0, 32, 2).expand(4, -1))
@@ -167,6 +177,7 @@ OPS = {
     "mla_attention": run_mla_attention,
     "mla_write": run_mla_write,
     "kv_write": run_kv_write,
+    "rope_kv_write": run_rope_kv_write,
     "kv_accept": run_kv_accept,
     "linear": run_linear,
     "candidate_head": run_candidate_head,

@@ -1,7 +1,9 @@
 #include "samebits/cache.h"
 
 #include "ops/cache_check.h"
+#include "ops/rows_check.h"
 #include "ops/views.h"
+#include "params/rope_kv_write.h"
 
 namespace samebits {
 namespace {
@@ -23,11 +25,8 @@ void check_accept_values(const Call& call, const KvCache& cache, const Tensor& s
   }
 }
 
-}  // namespace
-
-void kv_write(const Context& context, const KvCache& cache, const Tensor& k, const Tensor& v,
-              const KvPlacement& placement) {
-  Call call("kv_write", context, "k_cache", cache.k);
+KvWriteParams check_write(Call& call, const KvCache& cache, const Tensor& k, const Tensor& v,
+                          const KvPlacement& placement) {
   const Argument& new_keys = call.input("k", k).floating().rank(4, "[B, Hkv, n, D]").dense_rows();
 
   KvWriteParams p{};
@@ -43,6 +42,37 @@ void kv_write(const Context& context, const KvCache& cache, const Tensor& k, con
   p.k = head_rows_of(k);
   p.v = head_rows_of(v);
   check_placement(call, placement, cache.block_table, p);
+  return p;
+}
+
+}  // namespace
+
+void kv_write(const Context& context, const KvCache& cache, const Tensor& k, const Tensor& v,
+              const KvPlacement& placement) {
+  Call call("kv_write", context, "k_cache", cache.k);
+  call.run(check_write(call, cache, k, v, placement));
+}
+
+void rope_kv_write(const Context& context, const Tensor& out, const KvCache& cache, const Tensor& q, const Tensor& k,
+                   const Tensor& v, const Tensor& positions, const Tensor& inv_freq,
+                   const RopeKvWriteOptions& options) {
+  Call call("rope_kv_write", context, "q", q);
+  RopeKvWriteParams p{};
+  p.rope = check_rope(call, "q", out, q, positions, inv_freq, options.interleaved, options.attention_factor);
+  call.require(q.size(1) > 0, "q needs 1 or more heads, got 0");
+  call.at_most("q's head size", q.size(3), RopeKvWriteParams::kMaxHeadDim);
+  call.at_most("q's row count", row_count(q), kMaxPositions);
+  call.input("k", k).dtype(q.dtype).shape({q.size(0), Shape::kAny, q.size(2), q.size(3)});
+  if (options.row_offsets) call.input("positions", positions).rank(2, "[1, total rows] with row_offsets");
+  const KvPlacement placement{options.slots ? OptionalTensor{} : positions, options.slots, options.row_offsets};
+  p.write = check_write(call, cache, k, v, placement);
+  call.input("q_weight", options.q_weight).dtype(q.dtype).shape({q.size(3)}).dense_rows();
+  call.input("k_weight", options.k_weight).dtype(q.dtype).shape({q.size(3)}).dense_rows();
+  check_norm_options(call, options.eps, options.weight_offset);
+  p.q_weight = options.q_weight ? options.q_weight->data : nullptr;
+  p.k_weight = options.k_weight ? options.k_weight->data : nullptr;
+  p.eps = static_cast<float>(options.eps);
+  p.weight_offset = static_cast<float>(options.weight_offset);
   call.run(p);
 }
 

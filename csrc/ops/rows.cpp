@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ops/call.h"
+#include "ops/rows_check.h"
 #include "ops/value_check.h"
 #include "ops/views.h"
 #include "params/rows.h"
@@ -30,14 +31,44 @@ void run_rmsnorm(const char* op, const Context& context, const Tensor& out, cons
   call.output("out", out).like(x);
   call.output("residual", residual).like(x);
   call.allow_in_place(out);
-  call.require(std::isfinite(eps) && eps >= 0, "eps needs to be finite and not negative, got ", eps);
-  call.require(std::isfinite(weight_offset), "weight_offset needs to be finite, got ", weight_offset);
+  check_norm_options(call, eps, weight_offset);
   call.run(RmsnormParams{x.dtype, rows_of(out), rows_of(x), residual ? rows_of(*residual) : Rows{}, weight.data,
                          call.at_most("x's row count", row_count(x), kMaxRows), x.size(-1), static_cast<float>(eps),
                          static_cast<float>(weight_offset)});
 }
 
 }  // namespace
+
+void check_norm_options(const Call& call, double eps, double weight_offset) {
+  call.require(std::isfinite(eps) && eps >= 0, "eps needs to be finite and not negative, got ", eps);
+  call.require(std::isfinite(weight_offset), "weight_offset needs to be finite, got ", weight_offset);
+}
+
+RopeParams check_rope(Call& call, const char* name, const Tensor& out, const Tensor& x, const Tensor& positions,
+                      const Tensor& inv_freq, bool interleaved, double attention_factor) {
+  call.input(name, x).floating().rank(4, "[B, heads, n, D]").dense_rows();
+  const int64_t batch = x.size(0), rows = x.size(2);
+  const int head_dim = call.at_most("the head size", x.size(3), INT32_MAX);
+  call.at_most("the row count", batch * rows, kMaxRows);
+  call.input("positions", positions).index().shape_either({batch}, {batch, rows});
+  call.input("inv_freq", inv_freq).dtype(DType::kFloat32).rank(1, "[rotary_dim / 2]").dense_rows();
+  const int pairs = call.at_most("inv_freq's length", inv_freq.size(0), head_dim / 2);
+  call.output("out", out).like(x);
+  call.allow_in_place(out);
+  call.require(std::isfinite(attention_factor), "attention_factor needs to be finite, got ", attention_factor);
+  return {x.dtype,
+          head_rows_of(out),
+          head_rows_of(x),
+          positions_of(positions),
+          static_cast<const float*>(inv_freq.data),
+          batch,
+          x.size(1),
+          rows,
+          head_dim,
+          pairs,
+          interleaved,
+          static_cast<float>(attention_factor)};
+}
 
 void embed(const Context& context, const Tensor& out, const Tensor& table, const Tensor& ids) {
   Call call("embed", context, "table", table);
@@ -79,19 +110,7 @@ void gated_silu(const Context& context, const Tensor& out, const Tensor& gate, c
 void rope(const Context& context, const Tensor& out, const Tensor& x, const Tensor& positions, const Tensor& inv_freq,
           bool interleaved, double attention_factor) {
   Call call("rope", context, "x", x);
-  call.input("x", x).floating().rank(4, "[B, heads, n, D]").dense_rows();
-  const int64_t batch = x.size(0), rows = x.size(2);
-  const int head_dim = call.at_most("x's head size", x.size(3), INT32_MAX);
-  call.at_most("x's row count", batch * rows, kMaxRows);
-  call.input("positions", positions).index().shape_either({batch}, {batch, rows});
-  call.input("inv_freq", inv_freq).dtype(DType::kFloat32).rank(1, "[rotary_dim / 2]").dense_rows();
-  const int pairs = call.at_most("inv_freq's length", inv_freq.size(0), head_dim / 2);
-  call.output("out", out).like(x);
-  call.allow_in_place(out);
-  call.require(std::isfinite(attention_factor), "attention_factor needs to be finite, got ", attention_factor);
-  call.run(RopeParams{x.dtype, head_rows_of(out), head_rows_of(x), positions_of(positions),
-                      static_cast<const float*>(inv_freq.data), batch, x.size(1), rows, head_dim, pairs, interleaved,
-                      static_cast<float>(attention_factor)});
+  call.run(check_rope(call, "x", out, x, positions, inv_freq, interleaved, attention_factor));
 }
 
 }  // namespace samebits

@@ -4,7 +4,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from samebits import reference
 from samebits._attention import attention, merge_attention, plan_attention
-from samebits._cache import kv_accept, kv_write
+from samebits._cache import kv_accept, kv_write, rope_kv_write
 from samebits._candidate_head import candidate_head, plan_candidate_head
 from samebits._device import built_architectures, cpu_isa, device_facts
 from samebits._host import AttentionPlan, CandidateHeadBucket, CandidateHeadPlan, DeviceFacts
@@ -58,6 +58,7 @@ __all__ = [
     "reference",
     "rmsnorm",
     "rope",
+    "rope_kv_write",
     "sample",
     "select",
 ]

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from samebits._library import ops, refuse_gradients
+from samebits._library import ops, output_like, refuse_gradients
 
 
 def kv_write(
@@ -32,6 +32,50 @@ def kv_write(
     """
     refuse_gradients("kv_write", k_cache=k_cache, v_cache=v_cache, k=k, v=v, k_scale=k_scale, v_scale=v_scale)
     ops.kv_write.default(k_cache, v_cache, k, v, positions, slots, block_table, row_offsets, k_scale, v_scale)
+
+
+def rope_kv_write(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    positions: Tensor,
+    inv_freq: Tensor,
+    *,
+    slots: Tensor | None = None,
+    block_table: Tensor | None = None,
+    row_offsets: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    interleaved: bool = False,
+    attention_factor: float = 1.0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`rmsnorm` and `rope` of `q` and `k`, then `kv_write` of that `k` and of `v`, in one kernel and with their bits.
+
+    Returns the new `q [B, Hq, n, D]`, where D is at most 512. `k` is left as it was. Other arguments are those ops'.
+
+    Args:
+        positions: `[B]` or `[B, n]`; with `row_offsets`, `[1, total rows]`. They give the angles, and also the places
+            in the cache unless there are `slots`, as a tree's nodes need.
+        q_weight, k_weight: `[D]`, the weight of each head's norm. `None` leaves that norm out.
+        out: may be `q`.
+    """
+    refuse_gradients(
+        "rope_kv_write", k_cache=k_cache, v_cache=v_cache, q=q, k=k, v=v, inv_freq=inv_freq, k_scale=k_scale,
+        v_scale=v_scale, q_weight=q_weight, k_weight=k_weight, out=out,
+    )  # fmt: skip
+    out = output_like(q, out)
+    ops.rope_kv_write.default(
+        out, k_cache, v_cache, q, k, v, positions, inv_freq, slots, block_table, row_offsets, k_scale, v_scale,
+        q_weight, k_weight, eps, weight_offset, interleaved, attention_factor,
+    )  # fmt: skip
+    return out
 
 
 def kv_accept(

@@ -17,10 +17,12 @@ def good_arguments(op):
     cache = {"k_cache": floats(2, 2, 8, 16), "v_cache": floats(2, 2, 8, 16)}
     rows = {"x": floats(3, 16), "weight": floats(16), "eps": 1e-6, "out": floats(3, 16)}
     heads = floats(2, 4, 3, 16)
+    write = {**cache, "k": floats(2, 2, 3, 16), "v": floats(2, 2, 3, 16), "positions": ints([0, 4])}
     return {
         "attention": {"q": heads, **cache, "seq_lens": ints([8, 5]), "out": floats(2, 4, 3, 16)},
         "merge_attention": {"outs": [heads], "lses": [floats(2, 4, 3)], "out": heads + 1, "lse": floats(2, 4, 3)},
-        "kv_write": {**cache, "k": floats(2, 2, 3, 16), "v": floats(2, 2, 3, 16), "positions": ints([0, 4])},
+        "kv_write": write,
+        "rope_kv_write": {**write, "q": heads, "inv_freq": floats(8), "out": floats(2, 4, 3, 16)},
         "kv_accept": {**cache, "starts": ints([0, 4]), "path": ints([[0, 2], [1, -1]])},
         "linear": {"x": floats(3, 16), "weight": floats(5, 16), "bias": floats(5), "out": floats(3, 5)},
         "embed": {"table": floats(5, 16), "ids": ints([1, 2, 3]), "out": floats(3, 16)},
@@ -100,6 +102,24 @@ BAD_CALLS = [
         lambda a: {"v_cache": a["k_cache"]},
         "k_cache is written, so it needs memory of its own, but it overlaps v_cache",
     ),
+    ("rope_kv_write", lambda a: {"k": a["k"][:, :, :2]}, "k needs shape [2, any, 3, 16], got [2, 2, 2, 16]"),
+    ("rope_kv_write", lambda a: {"k_weight": torch.ones(8)}, "k_weight needs shape [16], got [8]"),
+    ("rope_kv_write", lambda a: {"eps": -1.0}, "eps needs to be finite and not negative, got -1"),
+    (
+        "rope_kv_write",
+        lambda a: {"row_offsets": ints([0, 1, 3])},
+        "positions needs shape [1, total rows] with row_offsets",
+    ),
+    (
+        "rope_kv_write",
+        lambda a: {"k": a["out"][:, :2]},
+        "out is written, so it needs memory of its own, but it overlaps k",
+    ),
+    (
+        "rope_kv_write",
+        lambda a: dict.fromkeys(("q", "out"), torch.ones(2, 4, 3, 513)),
+        "q's head size needs to be at most 512, got 513",
+    ),
     ("kv_accept", lambda a: {"path": ints([0, 1])}, "path needs shape [2, any], got [2]"),
     ("linear", lambda a: {"weight": torch.randn(5, 15)}, "weight needs shape [any, 16], got [5, 15]"),
     ("linear", lambda a: {"weight": torch.randn(16, 5).T}, "weight needs stride 1 in its last dimension, got 5"),
@@ -157,6 +177,7 @@ BAD_VALUES = [
         "slots needs values from 0 to 15, got 16",
     ),
     ("kv_write", lambda a: {"block_table": ints([[0], [-1]])}, "block_table needs values from 0 to 1, got -1"),
+    ("rope_kv_write", lambda a: {"positions": ints([0, 6])}, "positions needs values from 0 to 7, got 8"),
     ("kv_accept", lambda a: {"path": ints([[2, 1], [0, 1]])}, "path needs values from 3 to 7, got 1"),
     ("embed", lambda a: {"ids": ints([1, 5, 3])}, "ids needs values from 0 to 4, got 5"),
     ("sample", lambda a: {"token_ids": torch.full((9,), 2**31)}, "token_ids needs values from 0 to 2147483647"),
@@ -266,7 +287,7 @@ def test_overlap_is_judged_byte_by_byte():
     ("op", "name"),
     [("attention", "v_cache"), ("kv_write", "k"), ("linear", "bias"), ("embed", "table"), ("rmsnorm", "weight"),
      ("add_rmsnorm", "x"), ("gated_silu", "up"), ("rope", "x"), ("merge_attention", "out"), ("kv_accept", "k_cache"),
-     ("sample", "logits"), ("log_probs", "logits")],
+     ("sample", "logits"), ("log_probs", "logits"), ("rope_kv_write", "q")],
 )  # fmt: skip
 def test_gradients_never_vanish_silently(op, name):
     arguments = good_arguments(op)

@@ -2,7 +2,9 @@
 #include "params/cache.h"
 
 #include "cpu/kernels/quantize.h"
+#include "cpu/kernels/row_steps.h"
 #include "cpu/parallel.h"
+#include "params/rope_kv_write.h"
 
 namespace samebits::cpu {
 namespace {
@@ -29,6 +31,42 @@ void write_head(const KvWriteParams& p, int head) {
   }
 }
 
+// rope_kv_write's norm and turn for `heads` heads of one token. `x` and `out` are views of those heads alone.
+template <class T>
+void normalize_and_turn(const RopeKvWriteParams& p, const HeadRows& out, const HeadRows& x, const void* weight,
+                        int64_t heads, int batch, int row) {
+  RopeParams rope = p.rope;
+  rope.out = out, rope.x = weight ? out : x, rope.heads = heads;
+  for (int64_t head = 0; weight && head < heads; ++head) {
+    const Rows from{x.row<T>(batch, head, row)}, to{out.row<T>(batch, head, row)};
+    rmsnorm_row<T>({rope.dtype, to, from, {}, weight, 1, rope.head_dim, p.eps, p.weight_offset}, 0);
+  }
+  rope_token<T>(rope, batch, row);
+}
+
+constexpr int kHeadsAtOnce = 8;  // they share a token's angles
+
+template <class T>
+void turn_and_write_heads(const RopeKvWriteParams& p, Span heads) {
+  const KvWriteParams& write = p.write;
+  T keys[kHeadsAtOnce][RopeKvWriteParams::kMaxHeadDim];
+  const HeadRows scratch{keys, 0, RopeKvWriteParams::kMaxHeadDim, 0};
+  for (int token = 0; token < write.batch * write.rows; ++token) {
+    const int batch = token / write.rows, row = token % write.rows;
+    const Place place = write.destination(batch, row);
+    for (int first = heads.begin; first < heads.end && place.page >= 0; first += kHeadsAtOnce) {
+      const int count = lesser(heads.end - first, kHeadsAtOnce);
+      HeadRows source = write.k;
+      source.data = write.k.row<T>(0, first, 0);
+      normalize_and_turn<T>(p, scratch, source, p.k_weight, count, batch, row);
+      for (int i = 0; i < count; ++i) {
+        write_row(write.cache, write.cache.k, place, first + i, keys[i]);
+        write_row(write.cache, write.cache.v, place, first + i, write.v.row<T>(batch, first + i, row));
+      }
+    }
+  }
+}
+
 }  // namespace
 
 template <Isa isa>
@@ -36,6 +74,21 @@ void launch(Backend<isa> backend, const KvWriteParams& p) {
   with_element(p.dtype, [&](auto element) {
     parallel_for(backend.context, p.cache.heads, kElementWork * p.batch * p.rows * p.cache.head_dim,
                  [&](int64_t head) { write_head<decltype(element)>(p, static_cast<int>(head)); });
+  });
+}
+
+template <Isa isa>
+void launch(Backend<isa> backend, const RopeKvWriteParams& p) {
+  const int tokens = p.write.batch * p.write.rows, rows = p.write.rows;
+  const double head_work = kElementWork * p.rope.head_dim;
+  with_element(p.rope.dtype, [&](auto element) {
+    using T = decltype(element);
+    parallel_for(backend.context, tokens, head_work * p.rope.heads, [&](int64_t token) {
+      normalize_and_turn<T>(p, p.rope.out, p.rope.x, p.q_weight, p.rope.heads, token / rows, token % rows);
+    });
+    if (p.write.cache.heads == 0) return;
+    parallel_ranges(backend.context, p.write.cache.heads, 1, 2 * head_work * tokens,
+                    [&](Span heads) { turn_and_write_heads<T>(p, heads); });
   });
 }
 
@@ -51,6 +104,7 @@ void launch(Backend<isa> backend, const KvAcceptParams& p) {
 }
 
 template void launch(Backend<kIsa>, const KvWriteParams&);
+template void launch(Backend<kIsa>, const RopeKvWriteParams&);
 template void launch(Backend<kIsa>, const KvAcceptParams&);
 
 }  // namespace samebits::cpu

@@ -5,16 +5,12 @@
 #include "cuda/common/element.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/reduce.cuh"
-#include "params/rows.h"
+#include "cuda/rows/row_steps.cuh"
 
 namespace samebits::cuda {
 namespace {
 
 constexpr int kMaxThreads = 512;
-constexpr int kColumns = 8;
-
-template <class T>
-using Columns = Chunk<T, kColumns>;
 
 // The columns that are normalised: x, or the residual once x is added to it.
 template <class T>
@@ -27,13 +23,6 @@ SAMEBITS_DEVICE Columns<T> read_and_add(const T* x, T* residual, int64_t column,
     values.store(residual + column, width - column);
   }
   return values;
-}
-
-template <class T>
-SAMEBITS_DEVICE float add_squares(float squares, const Columns<T>& values) {
-#pragma unroll
-  for (int i = 0; i < kColumns; ++i) squares = fmaf(values[i], values[i], squares);
-  return squares;
 }
 
 template <class T>
@@ -51,15 +40,14 @@ __global__ void __launch_bounds__(kMaxThreads) rmsnorm_kernel(const __grid_const
   for (int64_t column = first + step; column < p.width; column += step) {
     squares = add_squares(squares, read_and_add(x, residual, column, p.width));
   }
-  const float root = sqrtf(block_sum(squares) / static_cast<float>(p.width) + p.eps);
+  const float root = root_mean(block_sum(squares), p.width, p.eps);
 
   for (int64_t column = first; column < p.width; column += step) {
     if (column != first) {
       weight = Columns<T>::load(weights + column, p.width - column);
       values = Columns<T>::load((residual ? residual : x) + column, p.width - column);
     }
-#pragma unroll
-    for (int i = 0; i < kColumns; ++i) values.values[i] = narrow<T>(values[i] / root * (weight[i] + p.weight_offset));
+    normalize(values, root, weight, p.weight_offset);
     values.store(out + column, p.width - column);
   }
 }

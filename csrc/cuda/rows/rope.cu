@@ -1,7 +1,7 @@
 // rope. A warp owns up to four heads of one token; a lane works out a pair's angle once and turns it in each head.
 #include "cuda/common/element.cuh"
 #include "cuda/common/launch.cuh"
-#include "params/rows.h"
+#include "cuda/rows/row_steps.cuh"
 
 namespace samebits::cuda {
 namespace {
@@ -29,16 +29,12 @@ __global__ void __launch_bounds__(kWarps* kWarp)
       a[h] = h < heads ? widen(x[h * p.x.head_stride + first]) : 0;
       b[h] = h < heads ? widen(x[h * p.x.head_stride + second]) : 0;
     }
-    const double turns = p.turns(position, pair);
-    float sin, cos;
-    sincospif(static_cast<float>(2 * (turns - rint(turns))), &sin, &cos);
-    sin *= p.attention_factor;
-    cos *= p.attention_factor;
+    const Rotation rotation = Rotation::of(p, position, pair);
 #pragma unroll
     for (int h = 0; h < kHeadsPerWarp; ++h) {
       if (h >= heads) break;
-      out[h * p.out.head_stride + first] = narrow<T>(a[h] * cos - b[h] * sin);
-      out[h * p.out.head_stride + second] = narrow<T>(b[h] * cos + a[h] * sin);
+      out[h * p.out.head_stride + first] = narrow<T>(rotation.first(a[h], b[h]));
+      out[h * p.out.head_stride + second] = narrow<T>(rotation.second(a[h], b[h]));
     }
   }
   for (int column = 2 * p.pairs + lane_id(); column < p.head_dim; column += kWarp) {

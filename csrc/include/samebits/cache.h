@@ -26,6 +26,20 @@ struct KvPlacement {
 SAMEBITS_API void kv_write(const Context& context, const KvCache& cache, const Tensor& k, const Tensor& v,
                            const KvPlacement& placement);
 
+struct RopeKvWriteOptions {
+  OptionalTensor slots, row_offsets;  // as in KvPlacement; with slots, positions give the angles alone
+  OptionalTensor q_weight, k_weight;  // [D]: an rmsnorm of each head, before it is turned
+  double eps = 1e-6, weight_offset = 0;
+  bool interleaved = false;
+  double attention_factor = 1;
+};
+
+// rmsnorm and rope of q [B, Hq, n, D] into `out`, which may be q; the same for k; and kv_write of that k and of v. It
+// has the bits of those ops, and leaves k as it was. D is at most 512.
+SAMEBITS_API void rope_kv_write(const Context& context, const Tensor& out, const KvCache& cache, const Tensor& q,
+                                const Tensor& k, const Tensor& v, const Tensor& positions, const Tensor& inv_freq,
+                                const RopeKvWriteOptions& options = {});
+
 // After a tree was verified, moves the token at starts[b] + path[b, i] to starts[b] + i. `path` [B, m] lists the
 // accepted nodes from the root down, and ends at its first negative entry.
 SAMEBITS_API void kv_accept(const Context& context, const KvCache& cache, const Tensor& starts, const Tensor& path);

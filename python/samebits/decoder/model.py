@@ -6,9 +6,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from samebits._attention import attention
-from samebits._cache import kv_write
+from samebits._cache import rope_kv_write
 from samebits._linear import LinearMode, linear
-from samebits._rows import add_rmsnorm, embed, gated_silu, rmsnorm, rope
+from samebits._rows import add_rmsnorm, embed, gated_silu, rmsnorm
 from samebits.decoder.config import ModelConfig
 from samebits.decoder.weights import Layer, Projection, Weights
 
@@ -56,13 +56,12 @@ class Transformer:
         config = self.config
         heads = self._by_head(self._project(x, layer.qkv))
         q, k, v = heads.split_with_sizes([config.q_heads, config.kv_heads, config.kv_heads], 1)
-        for part, weight in ((q, layer.q_norm), (k, layer.k_norm)):
-            if weight is not None:
-                rmsnorm(part, weight, config.norm_eps, out=part)
-        qk = heads[:, : config.q_heads + config.kv_heads]
-        rope(qk, inputs.positions[None], self.weights.inv_freq, attention_factor=self.weights.attention_factor, out=qk)
         keys, values = cache.unbind()
-        kv_write(keys, values, k, v, slots=inputs.slots[None])
+        rope_kv_write(
+            keys, values, q, k, v, inputs.positions[None], self.weights.inv_freq, slots=inputs.slots[None],
+            q_weight=layer.q_norm, k_weight=layer.k_norm, eps=config.norm_eps,
+            attention_factor=self.weights.attention_factor, out=q,
+        )  # fmt: skip
         attended = x.new_empty((x.shape[0], config.q_heads * config.head_dim))
         out = self._by_head(attended)
         attention(q, keys, values, inputs.seq_lens, window=window, row_offsets=inputs.row_offsets, out=out)

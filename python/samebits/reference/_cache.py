@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from samebits.reference._rows import rmsnorm, rope
+
 FLOAT8_MAX = 448.0
 
 
@@ -64,6 +66,33 @@ def kv_write(
             if place is not None:
                 _store_token(k_cache, k_scale, *place, k[b, :, row])
                 _store_token(v_cache, v_scale, *place, v[b, :, row])
+
+
+def rope_kv_write(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    positions: Tensor,
+    inv_freq: Tensor,
+    *,
+    slots: Tensor | None = None,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    interleaved: bool = False,
+    attention_factor: float = 1.0,
+    **cache_options: Tensor | None,
+) -> Tensor:
+    def turned(x: Tensor, weight: Tensor | None) -> Tensor:
+        x = x if weight is None else rmsnorm(x, weight, eps, weight_offset=weight_offset)
+        return rope(x, positions, inv_freq, interleaved=interleaved, attention_factor=attention_factor)
+
+    places = positions if slots is None else None
+    kv_write(k_cache, v_cache, turned(k, k_weight), v, places, slots=slots, **cache_options)
+    return turned(q, q_weight)
 
 
 def kv_accept(

@@ -1,0 +1,58 @@
+"""One decode step as compiled torch, with cuBLAS and cuDNN, on the weights of a samebits model."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from samebits.decoder.model import Transformer
+
+
+def _layer(
+    update: Tensor, residual: Tensor, weights: list[Tensor], cache: list[Tensor], at: list[Tensor], eps: float
+) -> tuple[Tensor, Tensor]:
+    attention_norm, qkv, attention_out, mlp_norm, gate_up, down = weights
+    (keys, values), (position, cos, sin) = cache, at
+    batch, kv_heads, _, head_dim = keys.shape
+
+    def project(x: Tensor, norm: Tensor, weight: Tensor) -> Tensor:
+        return functional.linear(functional.rms_norm(x, norm.shape, norm, eps), weight)
+
+    def turned(x: Tensor) -> Tensor:
+        a, b = x.chunk(2, -1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
+
+    residual = residual + update
+    heads = project(residual, attention_norm, qkv).view(batch, -1, 1, head_dim)
+    q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    keys[:, :, position], values[:, :, position] = turned(k), v
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        attended = functional.scaled_dot_product_attention(turned(q), keys, values, enable_gqa=True)
+    residual = residual + functional.linear(attended.flatten(1), attention_out)
+    gate, up = project(residual, mlp_norm, gate_up).chunk(2, -1)
+    return functional.linear(functional.silu(gate) * up, down), residual
+
+
+def compiled_step(model: Transformer, tokens: Tensor, cache: Tensor) -> Callable[[], Tensor]:
+    """A call that gives the logits of `tokens [batch]`, which are at the last position of a full cache."""
+    weights, eps = model.weights, model.config.norm_eps
+    layer = torch.compile(_layer, fullgraph=True, dynamic=False)
+    layers = [
+        [w.attention_norm, w.qkv.weight, w.attention_out.weight, w.mlp_norm, w.gate_up.weight, w.down.weight]
+        for w in weights.layers
+    ]
+    caches = [[side.clone() for side in pair] for pair in cache]
+    position = torch.tensor([cache.shape[-2] - 1])
+    at = [position, (position * weights.inv_freq).cos(), (position * weights.inv_freq).sin()]
+    zeros = weights.embedding.new_zeros(len(tokens), weights.embedding.shape[1])
+
+    def step() -> Tensor:
+        update, residual = functional.embedding(tokens, weights.embedding), zeros
+        for layer_weights, layer_cache in zip(layers, caches, strict=True):
+            update, residual = layer(update, residual, layer_weights, layer_cache, at, eps)
+        hidden = functional.rms_norm(residual + update, weights.final_norm.shape, weights.final_norm, eps)
+        return functional.linear(hidden, weights.head.weight)
+
+    return step

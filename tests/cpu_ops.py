@@ -107,6 +107,16 @@ def run_kv_write(draw):
     return results
 
 
+def run_rope_kv_write(draw):
+    q, k, v = (draw.wild(2, heads, 33, 70) for heads in (20, 10, 10))
+    caches = [draw.view(torch.zeros_like(k)) for _ in "kv"]
+    inv_freq, norms = (
+        draw.uniform(33, dtype=torch.float32),
+        {"q_weight": draw.uniform(70), "k_weight": draw.uniform(70)},
+    )
+    return [samebits.rope_kv_write(*caches, q, k, v, ints([0, 2]), inv_freq, **norms), *caches]
+
+
 def run_kv_accept(draw):
     caches = [draw.uniform(4, 10, 40, 71) for _ in "kv"]
     samebits.kv_accept(*caches, ints([0, 3, 1, 5]), torch.arange(0, 32, 2).expand(4, -1))
@@ -145,12 +155,29 @@ def run_rope(draw):
     return [samebits.rope(x, ints([5, 100_000]), inv_freq, interleaved=pairs) for pairs in (False, True)]
 
 
+def run_sample(draw):
+    logits, seeds, positions = draw.uniform(23, 2101, scale=4), draw.integers(2**31, 23) << 30, draw.integers(999, 23)
+    filters = [{}, {"top_k": 300}, {"top_p": 0.4}, {"temperature": 1.7, "top_k": 900, "top_p": 0.8, "min_p": 0.02}]
+    return [
+        *(samebits.sample(logits, seeds, positions, **options) for options in filters),
+        samebits.sample(draw.wild(23, 2101), seeds, positions, temperature=99.0, token_ids=draw.integers(9999, 2101)),
+    ]
+
+
+def run_log_probs(draw):
+    ids = draw.integers(2103, 23, 5) - 1
+    return [
+        samebits.log_probs(logits, ids, temperature=0.7) for logits in (draw.wild(23, 2101), draw.uniform(23, 2101))
+    ]
+
+
 OPS = {
     "attention": run_attention,
     "merge_attention": run_merge_attention,
     "mla_attention": run_mla_attention,
     "mla_write": run_mla_write,
     "kv_write": run_kv_write,
+    "rope_kv_write": run_rope_kv_write,
     "kv_accept": run_kv_accept,
     "linear": run_linear,
     "candidate_head": run_candidate_head,
@@ -160,6 +187,8 @@ OPS = {
     "gated_silu": lambda draw: [samebits.gated_silu(draw.wild(23, 2101), draw.uniform(23, 2101))],
     "rope": run_rope,
     "select": lambda draw: samebits.select(draw.wild(23, 2101)),
+    "sample": run_sample,
+    "log_probs": run_log_probs,
 }
 
 

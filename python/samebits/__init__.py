@@ -4,7 +4,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from samebits import reference
 from samebits._attention import attention, merge_attention, plan_attention
-from samebits._cache import kv_accept, kv_write
+from samebits._cache import kv_accept, kv_write, rope_kv_write
 from samebits._candidate_head import candidate_head, plan_candidate_head
 from samebits._device import built_architectures, cpu_isa, device_facts
 from samebits._host import AttentionPlan, CandidateHeadBucket, CandidateHeadPlan, DeviceFacts
@@ -12,8 +12,8 @@ from samebits._linear import linear
 from samebits._mla import mla_attention, mla_write, plan_mla_attention
 from samebits._quantize import quantize_up
 from samebits._rows import add_rmsnorm, embed, gated_silu, rmsnorm, rope
-from samebits._sampling import RowPick, select
-from samebits.decoder import Decoder, Generation
+from samebits._sampling import RowPick, log_probs, sample, select
+from samebits.decoder import Decoder, Drafter, Generation
 from samebits.factors import CandidateHead, Factors, Recall, factorize, fit_factors, measure_recall
 
 try:
@@ -28,6 +28,7 @@ __all__ = [
     "CandidateHeadPlan",
     "Decoder",
     "DeviceFacts",
+    "Drafter",
     "Factors",
     "Generation",
     "Recall",
@@ -45,6 +46,7 @@ __all__ = [
     "kv_accept",
     "kv_write",
     "linear",
+    "log_probs",
     "measure_recall",
     "merge_attention",
     "mla_attention",
@@ -56,5 +58,7 @@ __all__ = [
     "reference",
     "rmsnorm",
     "rope",
+    "rope_kv_write",
+    "sample",
     "select",
 ]

@@ -17,10 +17,12 @@ def good_arguments(op):
     cache = {"k_cache": floats(2, 2, 8, 16), "v_cache": floats(2, 2, 8, 16)}
     rows = {"x": floats(3, 16), "weight": floats(16), "eps": 1e-6, "out": floats(3, 16)}
     heads = floats(2, 4, 3, 16)
+    write = {**cache, "k": floats(2, 2, 3, 16), "v": floats(2, 2, 3, 16), "positions": ints([0, 4])}
     return {
         "attention": {"q": heads, **cache, "seq_lens": ints([8, 5]), "out": floats(2, 4, 3, 16)},
         "merge_attention": {"outs": [heads], "lses": [floats(2, 4, 3)], "out": heads + 1, "lse": floats(2, 4, 3)},
-        "kv_write": {**cache, "k": floats(2, 2, 3, 16), "v": floats(2, 2, 3, 16), "positions": ints([0, 4])},
+        "kv_write": write,
+        "rope_kv_write": {**write, "q": heads, "inv_freq": floats(8), "out": floats(2, 4, 3, 16)},
         "kv_accept": {**cache, "starts": ints([0, 4]), "path": ints([[0, 2], [1, -1]])},
         "linear": {"x": floats(3, 16), "weight": floats(5, 16), "bias": floats(5), "out": floats(3, 5)},
         "embed": {"table": floats(5, 16), "ids": ints([1, 2, 3]), "out": floats(3, 16)},
@@ -28,6 +30,8 @@ def good_arguments(op):
         "add_rmsnorm": {**rows, "residual": floats(3, 16)},
         "gated_silu": {"gate": floats(3, 16), "up": floats(3, 16), "out": floats(3, 16)},
         "rope": {"x": heads, "positions": ints([0, 4]), "inv_freq": floats(8), "out": floats(2, 4, 3, 16)},
+        "sample": {"logits": floats(2, 9), "seeds": ints([1, 2]), "positions": ints([0, 4]), "out": ints([7, 7])},
+        "log_probs": {"logits": floats(2, 9), "ids": ints([1, 2]), "out": floats(2)},
     }[op]
 
 
@@ -98,6 +102,24 @@ BAD_CALLS = [
         lambda a: {"v_cache": a["k_cache"]},
         "k_cache is written, so it needs memory of its own, but it overlaps v_cache",
     ),
+    ("rope_kv_write", lambda a: {"k": a["k"][:, :, :2]}, "k needs shape [2, any, 3, 16], got [2, 2, 2, 16]"),
+    ("rope_kv_write", lambda a: {"k_weight": torch.ones(8)}, "k_weight needs shape [16], got [8]"),
+    ("rope_kv_write", lambda a: {"eps": -1.0}, "eps needs to be finite and not negative, got -1"),
+    (
+        "rope_kv_write",
+        lambda a: {"row_offsets": ints([0, 1, 3])},
+        "positions needs shape [1, total rows] with row_offsets",
+    ),
+    (
+        "rope_kv_write",
+        lambda a: {"k": a["out"][:, :2]},
+        "out is written, so it needs memory of its own, but it overlaps k",
+    ),
+    (
+        "rope_kv_write",
+        lambda a: dict.fromkeys(("q", "out"), torch.ones(2, 4, 3, 513)),
+        "q's head size needs to be at most 512, got 513",
+    ),
     ("kv_accept", lambda a: {"path": ints([0, 1])}, "path needs shape [2, any], got [2]"),
     ("linear", lambda a: {"weight": torch.randn(5, 15)}, "weight needs shape [any, 16], got [5, 15]"),
     ("linear", lambda a: {"weight": torch.randn(16, 5).T}, "weight needs stride 1 in its last dimension, got 5"),
@@ -120,6 +142,21 @@ BAD_CALLS = [
     ("gated_silu", lambda a: {"up": a["up"][:1]}, "up needs shape [3, 16], got [1, 16]"),
     ("rope", lambda a: {"inv_freq": torch.ones(9)}, "inv_freq's length needs to be at most 8, got 9"),
     ("rope", lambda a: {"inv_freq": a["inv_freq"].bfloat16()}, "inv_freq needs dtype float32, got bfloat16"),
+    ("sample", lambda a: {"temperature": -1.0}, "temperature needs to be finite and not negative, got -1"),
+    ("sample", lambda a: {"temperature": float("nan")}, "temperature needs to be finite and not negative, got nan"),
+    ("sample", lambda a: {"temperature": 1e300}, "temperature needs to be finite and not negative, got 1e+300"),
+    ("sample", lambda a: {"top_k": -1}, "top_k needs to be 0 or more, got -1"),
+    ("sample", lambda a: {"top_p": 0.0}, "top_p needs to be above 0 and at most 1, got 0"),
+    ("sample", lambda a: {"top_p": 1.5}, "top_p needs to be above 0 and at most 1, got 1.5"),
+    ("sample", lambda a: {"min_p": 2.0}, "min_p needs to be from 0 to 1, got 2"),
+    ("sample", lambda a: {"seeds": ints([1])}, "seeds needs shape [2], got [1]"),
+    ("sample", lambda a: {"positions": torch.ones(2)}, "positions needs dtype int32 or int64, got float32"),
+    ("sample", lambda a: {"token_ids": ints([1, 2])}, "token_ids needs shape [9] or [2, 9], got [2]"),
+    ("sample", lambda a: {"logits": a["logits"][:, :0]}, "logits needs 1 or more columns, got 0"),
+    ("sample", lambda a: {"out": a["seeds"]}, "out is written, so it needs memory of its own, but it overlaps seeds"),
+    ("log_probs", lambda a: {"temperature": 0.0}, "temperature needs to be finite and above 0, got 0"),
+    ("log_probs", lambda a: {"ids": ints([1])}, "ids needs shape [2] or [2, any], got [1]"),
+    ("log_probs", lambda a: {"out": a["out"].half()}, "out needs dtype float32, got float16"),
 ]
 
 # Values that kernels bound, and that SAMEBITS_CHECK=1 refuses.
@@ -140,8 +177,11 @@ BAD_VALUES = [
         "slots needs values from 0 to 15, got 16",
     ),
     ("kv_write", lambda a: {"block_table": ints([[0], [-1]])}, "block_table needs values from 0 to 1, got -1"),
+    ("rope_kv_write", lambda a: {"positions": ints([0, 6])}, "positions needs values from 0 to 7, got 8"),
     ("kv_accept", lambda a: {"path": ints([[2, 1], [0, 1]])}, "path needs values from 3 to 7, got 1"),
     ("embed", lambda a: {"ids": ints([1, 5, 3])}, "ids needs values from 0 to 4, got 5"),
+    ("sample", lambda a: {"token_ids": torch.full((9,), 2**31)}, "token_ids needs values from 0 to 2147483647"),
+    ("log_probs", lambda a: {"ids": ints([-1, 9])}, "ids needs values from 0 to 8, got 9"),
 ]
 
 
@@ -156,6 +196,23 @@ def test_bad_values_are_errors_only_on_request(device, monkeypatch, op, change, 
     arguments = check_refused(good_arguments, op, change, message)
     monkeypatch.setenv("SAMEBITS_CHECK", "0")
     getattr(samebits, op)(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "message"),
+    [
+        ("temperature", [1.0], "temperature needs shape [2], got [1]"),
+        ("top_p", [1, 1], "top_p needs dtype float32, got int64"),
+        ("top_k", [1.0, 1.0], "top_k needs dtype int32 or int64, got float32"),
+        ("top_k", [1, -1], "top_k needs values from 0 to"),
+        ("min_p", [0.0, 2.0], "min_p needs to be from 0 to 1, got 2 (SAMEBITS_CHECK)"),
+    ],
+)
+def test_bad_options_by_row(device, monkeypatch, name, values, message):
+    monkeypatch.setenv("SAMEBITS_CHECK", "1")
+    for function, keyword in ((samebits.sample, name), (torch.ops.samebits.sample, f"row_{name}")):
+        with pytest.raises(RuntimeError, match=re.escape(f"sample: {message}")):
+            function(**good_arguments("sample"), **{keyword: torch.tensor(values)})
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -229,7 +286,8 @@ def test_overlap_is_judged_byte_by_byte():
 @pytest.mark.parametrize(
     ("op", "name"),
     [("attention", "v_cache"), ("kv_write", "k"), ("linear", "bias"), ("embed", "table"), ("rmsnorm", "weight"),
-     ("add_rmsnorm", "x"), ("gated_silu", "up"), ("rope", "x"), ("merge_attention", "out"), ("kv_accept", "k_cache")],
+     ("add_rmsnorm", "x"), ("gated_silu", "up"), ("rope", "x"), ("merge_attention", "out"), ("kv_accept", "k_cache"),
+     ("sample", "logits"), ("log_probs", "logits"), ("rope_kv_write", "q")],
 )  # fmt: skip
 def test_gradients_never_vanish_silently(op, name):
     arguments = good_arguments(op)

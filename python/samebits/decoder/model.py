@@ -6,9 +6,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from samebits._attention import attention
-from samebits._cache import kv_write
+from samebits._cache import rope_kv_write
 from samebits._linear import LinearMode, linear
-from samebits._rows import add_rmsnorm, embed, gated_silu, rmsnorm, rope
+from samebits._rows import add_rmsnorm, embed, gated_silu, rmsnorm
 from samebits.decoder.config import ModelConfig
 from samebits.decoder.weights import Layer, Projection, Weights
 
@@ -21,7 +21,6 @@ class PassInputs(NamedTuple):
     slots: Tensor  # [rows]
     row_offsets: Tensor  # [batch + 1]
     seq_lens: Tensor  # [batch]
-    logit_rows: Tensor  # the rows whose logits are wanted
 
 
 @dataclass(frozen=True)
@@ -35,8 +34,8 @@ class Transformer:
         shape = (len(self.weights.layers), 2, batch, self.config.kv_heads, capacity, self.config.head_dim)
         return self.weights.embedding.new_empty(shape)
 
-    def forward(self, inputs: PassInputs, cache: Tensor, logits: Tensor) -> None:
-        """Writes the rows' keys and values into `cache`, and the wanted rows' logits into `logits`."""
+    def forward(self, inputs: PassInputs, cache: Tensor) -> Tensor:
+        """Writes the rows' keys and values into `cache`, and returns their final states for `head`."""
         eps = self.config.norm_eps
         residual = embed(self.weights.embedding, inputs.tokens)
         update: Tensor | None = None
@@ -48,19 +47,21 @@ class Transformer:
             update = self._attend(layer, normalized(layer.attention_norm), inputs, layer_cache, window)
             gate, up = self._project(normalized(layer.mlp_norm), layer.gate_up).chunk(2, -1)
             update = self._project(gated_silu(gate, up), layer.down)
-        self._project(embed(normalized(self.weights.final_norm), inputs.logit_rows), self.weights.head, logits)
+        return normalized(self.weights.final_norm)
+
+    def head(self, hidden: Tensor, logits: Tensor) -> Tensor:
+        return self._project(hidden, self.weights.head, logits)
 
     def _attend(self, layer: Layer, x: Tensor, inputs: PassInputs, cache: Tensor, window: int | None) -> Tensor:
         config = self.config
         heads = self._by_head(self._project(x, layer.qkv))
         q, k, v = heads.split_with_sizes([config.q_heads, config.kv_heads, config.kv_heads], 1)
-        for part, weight in ((q, layer.q_norm), (k, layer.k_norm)):
-            if weight is not None:
-                rmsnorm(part, weight, config.norm_eps, out=part)
-        qk = heads[:, : config.q_heads + config.kv_heads]
-        rope(qk, inputs.positions[None], self.weights.inv_freq, attention_factor=self.weights.attention_factor, out=qk)
         keys, values = cache.unbind()
-        kv_write(keys, values, k, v, slots=inputs.slots[None])
+        rope_kv_write(
+            keys, values, q, k, v, inputs.positions[None], self.weights.inv_freq, slots=inputs.slots[None],
+            q_weight=layer.q_norm, k_weight=layer.k_norm, eps=config.norm_eps,
+            attention_factor=self.weights.attention_factor, out=q,
+        )  # fmt: skip
         attended = x.new_empty((x.shape[0], config.q_heads * config.head_dim))
         out = self._by_head(attended)
         attention(q, keys, values, inputs.seq_lens, window=window, row_offsets=inputs.row_offsets, out=out)

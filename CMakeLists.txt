@@ -1,5 +1,5 @@
 # The only description of the build. It makes three files:
-#   libsamebits.so        the ops and kernels, free of torch
+#   libsamebits.so        the ops and kernels, free of torch, installed with its headers for find_package(samebits)
 #   libsamebits_torch.so  torch.ops.samebits, through torch's stable ABI   (needs -DSAMEBITS_TORCH_DIR)
 #   _host.*.so            plans and build information, through pybind11    (needs -Dpybind11_DIR)
 cmake_minimum_required(VERSION 3.25)
@@ -56,7 +56,7 @@ endif()
 target_compile_definitions(samebits PRIVATE SAMEBITS_WITH_CUDA=${with_cuda} SAMEBITS_FOR_X86=${for_x86})
 set_source_files_properties(csrc/ops/device.cpp PROPERTIES
                             COMPILE_DEFINITIONS "SAMEBITS_CUDA_ARCHITECTURES=\"${cuda_architectures}\"")
-install(TARGETS samebits LIBRARY DESTINATION .)
+include(cmake/package.cmake)
 
 if(SAMEBITS_TORCH_DIR)
   # Not find_package(Torch), which would replace the CUDA architectures and flags.

@@ -2,12 +2,15 @@
 PYTHON ?= python3
 # A requirement for one particular torch, such as TORCH=torch==2.13.0.
 TORCH ?= torch>=2.10
+# A second torch, under which install-matrix runs its wheel again.
+OTHER_TORCH ?=
 PYTEST_ARGS ?=
 
 BIN := .venv/bin
 NATIVE := $(shell find csrc -type f)
+FORMATTED := $(NATIVE) $(wildcard examples/cpp/*.cpp)
 
-.PHONY: build demo test sanitize lint format clean
+.PHONY: build demo test cpp-example install-matrix sanitize lint format clean
 
 $(BIN)/.tools:
 	$(PYTHON) -m venv .venv
@@ -26,6 +29,16 @@ demo: build
 
 test: build
 	$(BIN)/pytest $(PYTEST_ARGS)
+
+# Links the library that the Python package already holds, so only the example is compiled.
+cpp-example: export PATH := $(abspath $(BIN)):$(PATH)
+cpp-example: build
+	cmake -S examples/cpp -B build/cpp-example -G Ninja -DCMAKE_PREFIX_PATH=$(abspath python/samebits)
+	cmake --build build/cpp-example
+	build/cpp-example/verify
+
+install-matrix:
+	PYTHON='$(PYTHON)' tests/install_matrix.sh '$(TORCH)' '$(OTHER_TORCH)'
 
 # A second, CPU-only build in a folder of its own. Python is not instrumented, so the sanitizer's library is preloaded,
 # and with it the C++ one, whose exceptions it intercepts. Python and torch never free some memory.
@@ -47,12 +60,12 @@ lint: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	@$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 
 format:
 	$(BIN)/ruff check --select I --fix --quiet .
 	$(BIN)/ruff format --quiet .
-	@$(BIN)/clang-format -i $(NATIVE)
+	@$(BIN)/clang-format -i $(FORMATTED)
 
 clean:
-	rm -rf .venv build python/*.egg-info python/samebits/*.so
+	rm -rf .venv build python/*.egg-info python/samebits/*.so python/samebits/cmake python/samebits/include

@@ -35,7 +35,7 @@ FAMILIES = {
 
 def tiny_model(family="llama", **changes):
     """Every parameter is random, norms and biases too, so that none can be left out unnoticed."""
-    model_type, settings = FAMILIES[family]
+    model_type, settings = FAMILIES.get(family, (family, {}))
     sizes = {"hidden_size": 96, "intermediate_size": 136, "num_attention_heads": 6, "num_key_value_heads": 2}
     common = {"vocab_size": VOCAB, "max_position_embeddings": CONTEXT, "num_hidden_layers": 2, "eos_token_id": None}
     config = transformers.AutoConfig.for_model(model_type, **{**sizes, **common, **settings, **changes})

@@ -79,8 +79,13 @@ TorchContext::TorchContext(TorchTensor lead) {
     };
   }
   allocate = [this, &lead](int64_t bytes) {
-    return scratch_.emplace_back(torch::stable::new_empty(lead, {bytes}, torch::headeronly::ScalarType::Byte))
-        .data_ptr();
+    // Not torch::stable::new_empty, which looks its op up by name and boxes the arguments on every call.
+    const int32_t device_type = lead.is_cuda() ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
+    const int64_t stride = 1;
+    AtenTensorHandle memory = nullptr;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(1, &bytes, &stride, aoti_torch_dtype_uint8(), device_type,
+                                                    lead.get_device_index(), &memory));
+    return scratch_.emplace_back(memory).data_ptr();
   };
 }
 

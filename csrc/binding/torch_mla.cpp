@@ -1,4 +1,5 @@
 // torch.ops.samebits.mla_attention and mla_write. The values' width is that of `out`.
+// `kernel_name` is the wrapper's `kernel`: torch.compile cannot lower an op that has an argument of that name.
 #include "binding/torch_bridge.h"
 #include "samebits/error.h"
 #include "samebits/mla.h"
@@ -47,7 +48,7 @@ SAMEBITS_TORCH_OP(mla_attention,
                   "Tensor? index_counts=None, Tensor? index_positions=None, Tensor? extra_cache=None, "
                   "Tensor? extra_scale=None, Tensor? extra_rope_cache=None, Tensor? extra_indices=None, "
                   "Tensor? extra_index_counts=None, Tensor? extra_index_positions=None, int? lanes=None, "
-                  "Tensor(b!)? lse=None, Tensor(c!)? workspace=None, str? schedule=None, str? kernel=None) -> ()")
+                  "Tensor(b!)? lse=None, Tensor(c!)? workspace=None, str? schedule=None, str? kernel_name=None) -> ()")
 
 void mla_write(TorchTensor kv_cache, TorchTensor content, MaybeTensor rotary, MaybeTensor positions, MaybeTensor slots,
                MaybeTensor block_table, MaybeTensor row_offsets, MaybeTensor kv_scale, MaybeTensor rope_cache) {

@@ -40,7 +40,7 @@ def candidate_head(
                 f"candidate_head: num_candidates needs to be from 1 to {MAX_CANDIDATES}, got {num_candidates}"
             )
         shape = (*hidden.shape[:1], num_candidates)
-        out = hidden.new_empty(shape, dtype=torch.int32), hidden.new_empty(shape, dtype=torch.float32)
+        out = hidden.new_empty(size=shape, dtype=torch.int32), hidden.new_empty(size=shape, dtype=torch.float32)
     ids, log_probs = out
     if ids.shape[-1:] != (num_candidates,):
         raise RuntimeError(f"candidate_head: ids needs shape [R, {num_candidates}], got {list(ids.shape)}")

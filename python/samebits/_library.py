@@ -8,6 +8,10 @@ import torch
 _PATH = Path(__file__).with_name("libsamebits_torch.so")
 if not _PATH.exists():
     raise ImportError(f"samebits is not built: {_PATH} is missing. Run `pip install .` or `make build` in its folder.")
+if torch.__version__ < "2.10.0.dev0":  # compared as versions; the library would fail on a missing symbol
+    raise ImportError(
+        f"samebits needs torch 2.10 or later, got {torch.__version__}. Upgrade torch; the build can stay."
+    )
 torch.ops.load_library(str(_PATH))
 
 ops: Any = torch.ops.samebits
@@ -31,7 +35,8 @@ def output_like(tensor: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
 
 def lse_like(rows: torch.Tensor, lse: torch.Tensor | None) -> torch.Tensor:
     """The caller's buffer, or a fresh one with an entry for each row."""
-    return rows.new_empty(rows.shape[:-1], dtype=torch.float32) if lse is None else lse
+    # Here and in the wrappers, `size` goes by keyword: torch takes a microsecond longer to parse it by position.
+    return rows.new_empty(size=rows.shape[:-1], dtype=torch.float32) if lse is None else lse
 
 
 def dtype_name(dtype: torch.dtype) -> str:

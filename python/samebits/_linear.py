@@ -53,7 +53,7 @@ def linear(
     """
     refuse_gradients("linear", x=x, weight=weight, bias=bias, out=out)
     if out is None:
-        out = x.new_empty((*x.shape[:-1], *weight.shape[:1]))
+        out = x.new_empty(size=(*x.shape[:-1], *weight.shape[:1]))
     if mode == "fixed":
         ops.linear.default(out, x, weight, bias, constant_weight)
         return out

@@ -16,7 +16,10 @@ MlaKernel = Literal["mma", "wgmma"]
 
 def result_dtype(*tensors: Tensor | None) -> torch.dtype:
     """That of the first tensor which is not stored in single bytes, or else bfloat16."""
-    return next((t.dtype for t in tensors if t is not None and t.element_size() > 1), torch.bfloat16)
+    for tensor in tensors:
+        if tensor is not None and tensor.dtype.itemsize > 1:
+            return tensor.dtype
+    return torch.bfloat16
 
 
 @overload
@@ -100,7 +103,7 @@ def mla_attention(  # type: ignore[misc]  # the overloads only tell the result's
         raise RuntimeError(f"mla_attention: value_dim needs to be 256 or 512, got {value_dim}")
     if out is None:
         dtype = result_dtype(q, kv_cache, rope_cache, extra_cache, extra_rope_cache)
-        out = q.new_empty((*q.shape[:-1], value_dim), dtype=dtype)
+        out = q.new_empty(size=(*q.shape[:-1], value_dim), dtype=dtype)
     elif out.shape[-1:] != (value_dim,):
         raise RuntimeError(f"mla_attention: out needs value_dim's {value_dim} columns, got shape {list(out.shape)}")
     if return_lse:

@@ -9,7 +9,7 @@ def embed(table: Tensor, ids: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Rows of `table [V, H]` at `ids [...]`, as `[..., H]`. An id outside the table gives zeros."""
     refuse_gradients("embed", table=table, out=out)
     if out is None:
-        out = table.new_empty((*ids.shape, *table.shape[-1:]))
+        out = table.new_empty(size=(*ids.shape, *table.shape[-1:]))
     ops.embed.default(out, table, ids)
     return out
 

@@ -30,6 +30,7 @@ def select(logits: Tensor, *, out: RowPick | None = None) -> RowPick:
     """The best entry of each row of `logits [..., V]`, as five tensors `[...]`."""
     refuse_gradients("select", logits=logits)
     if out is None:
-        out = RowPick(*(logits.new_empty(logits.shape[:-1], dtype=dtype) for dtype in _PICK_DTYPES))
+        rows = logits.shape[:-1]
+        out = RowPick(*[logits.new_empty(size=rows, dtype=dtype) for dtype in _PICK_DTYPES])
     ops.select.default(*out, logits)
     return out

@@ -1,5 +1,7 @@
 """What programs are written against: the ops' schemas, and importing."""
 
+import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,22 +9,36 @@ from pathlib import Path
 import torch
 
 import samebits
-
-# A released schema may only gain arguments at its end, with defaults.
-SCHEMAS = Path(__file__).with_name("schemas.txt").read_text().splitlines()
+from op_calls import OP_NAMES, SCHEMAS
+from samebits.integrations import flash_attn, flash_mla, transformers
 
 
 def test_schemas():
+    """A released schema may only gain arguments at its end, with defaults."""
     registered = [str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("samebits::")]
     assert sorted(registered) == sorted(SCHEMAS)
 
 
 def test_every_op_has_a_wrapper_and_a_reference():
-    for schema in SCHEMAS:
-        name = schema.removeprefix("samebits::").partition("(")[0]
+    for name in OP_NAMES:
         assert name in samebits.__all__
         assert getattr(samebits, name).__doc__
         assert callable(getattr(samebits.reference, name))
+
+
+def test_everything_public_has_a_docstring_and_types():
+    for module in (samebits, flash_attn, flash_mla, transformers):
+        for public in (getattr(module, name) for name in module.__all__):
+            assert public.__doc__, public
+            if inspect.isfunction(public) and "Tensor" in str(inspect.signature(public).parameters):
+                assert re.search(r"\[[^]]+\]`", public.__doc__), f"{public} gives no shape"
+    assert (Path(samebits.__file__).parent / "py.typed").exists()
+
+
+def test_an_old_torch_gets_a_clear_error():
+    program = "import torch; torch.__version__ = type(torch.__version__)('2.9.1+cu128'); import samebits"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "ImportError: samebits needs torch 2.10 or later, got 2.9.1+cu128" in result.stderr
 
 
 def test_import_from_anywhere_with_torch_alone(tmp_path):

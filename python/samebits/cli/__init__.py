@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Sequence
 
 from samebits import __version__
-from samebits.cli import factorize, generate
+from samebits.cli import factorize, generate, info
 
-_COMMANDS = {"generate": generate, "factorize": factorize}
+_COMMANDS = {"generate": generate, "factorize": factorize, "info": info}
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,0 +1,1 @@
+"""samebits behind other libraries' interfaces: `transformers`, `flash_attn` and `flash_mla`."""

@@ -1,0 +1,16 @@
+"""What the adapters share: both peers put tokens before heads, and mark a row with no keys in the same way."""
+
+import torch
+from torch import Tensor
+
+
+def heads_first(op: str, name: str, tensor: Tensor) -> Tensor:
+    """A view of `[B, tokens, heads, D]` as `[B, heads, tokens, D]`."""
+    if tensor.ndim != 4:
+        raise ValueError(f"{op}: {name} needs 4 dimensions, with tokens before heads, got shape {list(tensor.shape)}")
+    return tensor.transpose(1, 2)
+
+
+def peers_lse(lse: Tensor) -> Tensor:
+    """A row with no keys has `+inf` where we have `-inf`."""
+    return lse.masked_fill(lse == -torch.inf, torch.inf)

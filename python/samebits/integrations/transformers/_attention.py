@@ -1,0 +1,71 @@
+"""The attention function that transformers calls by the name "samebits"."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from samebits._attention import attention
+from samebits.integrations.transformers._mask import ADVICE, KeySpans, make_mask
+
+NAME = "samebits"
+
+# Models hand all their keyword arguments down. Any tensor but these may be meant to change the scores.
+_UNRELATED_TENSORS = frozenset({
+    "cache_position", "encoder_attention_mask", "encoder_hidden_states", "labels", "logits_to_keep",
+    "mm_token_type_ids", "num_items_in_batch", "position_ids", "shift_labels", "token_type_ids",
+})  # fmt: skip
+
+
+def _refuse_unsupported(dropout: float, options: dict[str, Any]) -> None:
+    if dropout:
+        raise ValueError(f"samebits attention has no dropout, got {dropout}; call model.eval()")
+    if options.get("output_attentions"):
+        raise ValueError(f"samebits attention never forms the weights that output_attentions asks for; {ADVICE}")
+    for name, value in options.items():
+        if isinstance(value, Tensor) and name not in _UNRELATED_TENSORS:
+            raise ValueError(f"samebits attention cannot apply {name}; {ADVICE}")
+
+
+def _visible_keys(module: torch.nn.Module, q: Tensor, k: Tensor, mask: Any, options: dict[str, Any]) -> dict[str, Any]:
+    if mask is not None:
+        key_starts, seq_lens, causal, window = KeySpans.unpack(mask, q.shape[0])
+        seq_lens = seq_lens if causal else seq_lens.clamp(max=k.shape[2])
+        return {"key_starts": key_starts, "seq_lens": seq_lens, "causal": causal, "window": window}
+
+    # Layers that make no mask, such as a vision tower's, say what they are.
+    is_causal = options.get("is_causal")
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    if options.get("sliding_window") is not None or (causal and q.shape[2] != k.shape[2]):
+        raise ValueError(f"samebits attention got no mask, so it cannot tell which keys are live; {ADVICE}")
+    return {"causal": bool(causal)}
+
+
+def attention_forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """transformers' attention interface: `query [B, Hq, n, D]` in, and `[B, n, Hq, D]` out."""
+    _refuse_unsupported(dropout, options)
+    visible = _visible_keys(module, query, key, attention_mask, options)
+    out = torch.empty_like(query.transpose(1, 2), memory_format=torch.contiguous_format)
+    attention(query, key, value, scale=scaling, softcap=softcap, sinks=s_aux, out=out.transpose(1, 2), **visible)
+    return out, None
+
+
+def register() -> None:
+    """Makes `attn_implementation="samebits"` available to every model. Calling it again changes nothing.
+
+    This swaps attention alone. For logits that do not depend on batching or drafting, use `patch`.
+    """
+    AttentionInterface.register(NAME, attention_forward)
+    AttentionMaskInterface.register(NAME, make_mask)

@@ -1,0 +1,47 @@
+"""The programs in examples/ that show each way in."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tiny_models import REAL_MODEL
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def printed_by(capsys, monkeypatch):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(EXAMPLES / name))["main"]()
+        return capsys.readouterr().out.splitlines()
+
+    return run
+
+
+@pytest.mark.real_model
+def test_patched_generate(device, printed_by):
+    lines = printed_by("patched_generate.py", REAL_MODEL, f"--device={device}", "--new-tokens=16", "--patched-only")
+    assert lines == ["patched: of 4 texts, batching changed 0 and prompt lookup changed 0"]
+
+
+def test_flash_interfaces(device, printed_by):
+    expected = [f"{name}: verifying has the bits of decoding: True" for name in ("flash_attn", "flash_mla")]
+    assert printed_by("flash_interfaces.py") == expected
+
+
+def test_compiled_step(device, printed_by):
+    torch.compiler.reset()
+    assert printed_by("compiled_step.py") == ["100 compiled steps have the bits of one eager prefill: True"]
+
+
+def test_sharded_attention():
+    result = subprocess.run([sys.executable, EXAMPLES / "sharded_attention.py"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "by head: 0 of 6144 elements differ in bits" in result.stdout
+    assert 0 < float(re.search(r"by keys: relative difference (\S+)", result.stdout)[1]) < 1e-6

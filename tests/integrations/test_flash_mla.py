@@ -1,0 +1,131 @@
+"""`flash_mla_with_kvcache` against a float64 statement of what FlashMLA documents."""
+
+import inspect
+import re
+
+import pytest
+import torch
+
+import samebits
+from samebits.integrations.flash_mla import flash_mla_with_kvcache, get_mla_metadata
+from support import INF, NAN, assert_accurate, assert_same_bits, ints
+
+HEADS, PAGE = 6, 64
+
+
+def plain_mla(q, keys, sink, scale):
+    """One row, in its inputs' dtype: q [Hq, 576] over keys [L, Hkv, 576]."""
+    keys = keys.repeat_interleave(HEADS // keys.shape[1], 1)
+    scores = torch.einsum("hd,lhd->hl", q, keys) * (scale or 576**-0.5)
+    lse = scores.logsumexp(-1)
+    out = torch.einsum("hl,lhd->hd", scores.softmax(-1), keys[..., :512])
+    if len(keys) == 0:
+        return out, -lse
+    return out if sink is None else out * (lse - sink).sigmoid()[:, None].to(q.dtype), lse
+
+
+def assert_rows(results, q, keys_of, sink=None, scale=None):
+    out, lse = results
+    assert (out.shape, lse.shape, lse.dtype) == ((*q.shape[:3], 512), (len(q), HEADS, q.shape[1]), torch.float32)
+    for b in range(q.shape[0]):
+        for row in range(q.shape[1]):
+            keys = keys_of(b, row)
+            exact = plain_mla(q[b, row].double(), keys.double(), sink, scale)
+            assert_accurate(out[b, row], exact[0], plain_mla(q[b, row], keys.to(q.dtype), sink, scale)[0])
+            tolerance = 1e-4 if q.dtype == torch.float32 else 3e-2
+            torch.testing.assert_close(lse[b, :, row].double(), exact[1], atol=tolerance, rtol=0)
+
+
+def float8_cache(pages):
+    """Tokens laid out byte by byte, and the values [slots, 1, 576] that they hold."""
+    codes = (torch.randn(pages * PAGE, 4, 128) * 50).to(torch.float8_e4m3fn)
+    scales, rotary = torch.rand(pages * PAGE, 4, 1) / 50 + 0.01, torch.randn(pages * PAGE, 64).bfloat16()
+    tokens = torch.cat([part.flatten(1).view(torch.uint8) for part in (codes, scales, rotary)], 1)
+    values = torch.cat([(codes.double() * scales).flatten(1), rotary.double()], 1)
+    return tokens.view(pages, PAGE, 1, 656), values[:, None]
+
+
+def test_the_signature_is_flash_mlas():
+    names = """q k_cache block_table cache_seqlens head_dim_v tile_scheduler_metadata num_splits softmax_scale causal
+        is_fp8_kvcache indices attn_sink extra_k_cache extra_indices_in_kvcache topk_length extra_topk_length"""
+    parameters = inspect.signature(flash_mla_with_kvcache).parameters
+    assert list(parameters) == names.split()
+    assert [each.default for each in parameters.values()][6:] == [None, None, False, False, *[None] * 6]
+
+
+@pytest.mark.parametrize("kv_heads", [1, 3])
+@pytest.mark.parametrize("causal", [False, True])
+def test_dense(device, dtype, kv_heads, causal):
+    lens, q = [150, 0, 2], torch.randn(3, 3, HEADS, 576).to(dtype)
+    cache, table = torch.full((9, PAGE, kv_heads, 576), NAN, dtype=dtype), torch.randperm(9).view(3, 3).int()
+    slots = (table[..., None] * PAGE + torch.arange(PAGE)).flatten(1)
+    for b, length in enumerate(lens):
+        cache.flatten(0, 1)[slots[b, :length]] = torch.randn(length, kv_heads, 576).to(dtype)
+    table[1:, 1:] = 2**31 - 1
+
+    metadata = get_mla_metadata(ints(lens), 3 * HEADS // kv_heads, kv_heads)
+    results = flash_mla_with_kvcache(q, cache, table, ints(lens), 512, *metadata, causal=causal)
+    assert_rows(results, q, lambda b, row: cache.flatten(0, 1)[slots[b, : max(lens[b] - causal * (2 - row), 0)]])
+
+
+@pytest.mark.parametrize("stored", [torch.uint8, torch.int8, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("with_sink", [False, True], ids=["no sink", "sink"])
+def test_sparse(device, stored, with_sink):
+    q, (cache, values), (extra, extra_values) = torch.randn(3, 2, HEADS, 576).bfloat16(), *map(float8_cache, (4, 1))
+    indices, extra_indices = torch.randint(-1, 4 * PAGE, (3, 2, 128)).int(), torch.randint(-1, PAGE, (3, 2, 9)).int()
+    indices[2, 1] = -1
+    counts, extra_counts = [128, 0, 70], [9, 4, 0]
+    sink = torch.tensor([-INF, -3.0, 2.0, 6.0, 40.0, INF]) if with_sink else None
+
+    def keys_of(b, row):
+        own, more = indices[b, row, : counts[b]], extra_indices[b, row, : extra_counts[b]]
+        return torch.cat([values[own[own >= 0]], extra_values[more[more >= 0]]])
+
+    results = flash_mla_with_kvcache(
+        q, cache.view(stored), None, None, 512, *get_mla_metadata(), 0.05, False, True, indices, sink,
+        extra.view(stored), extra_indices, ints(counts), ints(extra_counts),
+    )  # fmt: skip
+    assert_rows(results, q, keys_of, sink, 0.05)
+    assert (results[1][2, :, 1] == INF).all()
+    assert not results[0][2, 1].any()
+
+
+def test_sparse_calls_ignore_the_dense_arguments(device):
+    q, cache = torch.randn(1, 2, HEADS, 576).half(), torch.randn(2, PAGE, 1, 576).half()
+    indices = ints([[[3, 100, -1], [127, 127, 0]]])
+    out, _ = flash_mla_with_kvcache(q, cache, ints([[1]]), ints([0]), 512, None, indices=indices)
+    want = samebits.mla_attention(q.transpose(1, 2), cache[:, :, 0], scale=576**-0.5, indices=indices)
+    assert_same_bits(out, want.transpose(1, 2))
+
+
+def test_drafts_and_tuning_change_no_bit(device, dtype):
+    q, (cache, _) = torch.randn(1, 4, HEADS, 576).to(dtype), float8_cache(3)
+    options = {"causal": True, "is_fp8_kvcache": True, "attn_sink": torch.randn(HEADS)}
+    out, lse = flash_mla_with_kvcache(q, cache, ints([[2, 0, 1]]), ints([130]), 512, None, **options)
+    for row in range(4):
+        one, tuning = slice(row, row + 1), (ints([[row] * 8]), ints([0, row]))
+        step = flash_mla_with_kvcache(q[:, one], cache, ints([[2, 0, 1]]), ints([127 + row]), 512, *tuning, **options)
+        assert_same_bits(step, (out[:, one], lse[..., one]))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda: {"block_table": None}, "needs block_table and cache_seqlens, or indices"),
+        (lambda: {"topk_length": ints([1])}, "topk_length and the extra_ arguments need indices"),
+        (lambda: {"indices": ints([[[0]]]), "causal": True}, "indices need causal=False"),
+        (lambda: {"indices": ints([[[0]]]), "k_cache": torch.ones(1, 4, 2, 576)}, "indices need caches with one head"),
+        (lambda: {"k_cache": torch.ones(1, 4, 4, 576)}, "a multiple of k_cache's 4, got 6"),
+        (lambda: {"is_fp8_kvcache": True}, "is_fp8_kvcache is True, and k_cache has dtype torch.float32"),
+        (
+            lambda: {"is_fp8_kvcache": True, "k_cache": torch.ones(1, 4, 1, 584, dtype=torch.uint8)},
+            "a float8 k_cache needs 656 bytes a token, got 584",
+        ),
+        (lambda: {"attn_sink": torch.ones(1)}, "attn_sink needs shape [6], got [1]"),
+    ],
+)
+def test_bad_calls(device, change, message):
+    good = {"q": torch.ones(1, 1, HEADS, 576), "k_cache": torch.ones(1, 4, 1, 576), "head_dim_v": 512}
+    good |= {"block_table": ints([[0]]), "cache_seqlens": ints([2]), "tile_scheduler_metadata": None}
+    with pytest.raises(ValueError, match=re.escape(message)):
+        flash_mla_with_kvcache(**good | change())

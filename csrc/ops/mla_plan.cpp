@@ -3,7 +3,6 @@
 #include "ops/mla_plan.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <limits>
 
 #include "ops/attention_plan.h"
@@ -18,10 +17,8 @@ using Schedule = AttentionSchedule;
 constexpr const char* kKernelNames[] = {"mma", "wgmma", "fma", "cpu"};  // in the order of the enum
 // Up to here the split schedule's partials stay in L2. Past it, passing one total from block to block is quicker.
 constexpr int64_t kSplitPaysBytes = 36'000'000;
-int TUNE(const char* name, int otherwise) {
-  const char* v = std::getenv(name);
-  return v && *v ? std::atoi(v) : otherwise;
-}
+// When every SM streams keys, more than two tiles in flight from each only slow the memory down.
+constexpr int kStreamingPanels = 6;
 
 std::string why_invalid(const MlaProblem& p, const DeviceFacts& facts) {
   if (std::string why = why_invalid_latent(p.key_dim, p.value_dim); !why.empty()) return why;
@@ -57,10 +54,10 @@ class Planner {
       : p_(problem),
         facts_(facts),
         kernel_(pick_kernel()),
-        lanes_(static_cast<int>(problem.options.lanes.value_or(TUNE("T_LANES", kDefaultMlaLanes)))),
-        run_(TUNE("T_RUN", problem.topk ? kSparseRun : kDenseRun)),
+        lanes_(static_cast<int>(problem.options.lanes.value_or(kDefaultMlaLanes))),
+        run_(problem.topk ? kSparseRun : kDenseRun),
         chains_(problem.topk ? clamp_to_int(ceil_div<int64_t>(*problem.topk, run_ * kKeyTile), 1, lanes_) : lanes_),
-        tile_(TUNE("T_TILE", pick_row_tile())),
+        tile_(pick_row_tile()),
         units_(units(tile_)) {}
 
   Schedule best_schedule() const {
@@ -77,7 +74,7 @@ class Planner {
     if (schedule == Schedule::kBalanced && (!facts_.is_cuda() || units_ > kMaxBalancedUnits)) {
       return join_text("schedule balanced needs a GPU and at most ", kMaxBalancedUnits, " row tiles");
     }
-    if (schedule == Schedule::kSplit && split_bytes() > kWorkspaceLimit * TUNE("T_LIMIT", 1)) {
+    if (schedule == Schedule::kSplit && split_bytes() > kWorkspaceLimit) {
       return join_text("schedule split needs more than the workspace limit of ", kWorkspaceLimit, " bytes");
     }
     return {};
@@ -93,7 +90,6 @@ class Planner {
     c.launch.kernel = kernel_;
     c.launch.run = Divisor::of(run_);
     c.launch.max_chains = chains_;
-    c.launch.tune = TUNE("T_TUNE", 0) | TUNE("T_HAND", 0) << 16;
     const int64_t items = units_ * (schedule == Schedule::kWhole ? 1 : chains_);
     if (!has_ring()) {
       c.rows.blocks = static_cast<int>(items);
@@ -101,7 +97,8 @@ class Planner {
       return c;
     }
     c.rows.blocks = static_cast<int>(std::min<int64_t>(items, facts_.sm_count));
-    c.launch.ring_panels = std::min(ring_panels(tile_), TUNE("T_RING", 99));
+    c.launch.ring_panels =
+        std::min(ring_panels(tile_), schedule == Schedule::kSplit ? kMaxRingPanels : kStreamingPanels);
     c.launch.shared_bytes = bytes_before_ring(tile_) + c.launch.ring_panels * kLatentPanelBytes;
     c.launch.workspace = workspace(schedule, c.rows.blocks);
     return c;
@@ -140,13 +137,14 @@ class Planner {
     return tile;
   }
 
-  // A tile takes a block as long with few rows as with many, so fewer pay only while SMs would stand idle.
+  // A tile takes a block as long with few rows as with many, and each further block reads the keys again. So
+  // fewer rows pay only while half the SMs would stand idle.
   int pick_row_tile() const {
     if (!has_ring()) return kernel_ == MlaKernel::kCpu ? kCpuRowTile : 1;
     const int64_t rows = p_.topk ? 1 : p_.ragged ? ceil_div(p_.rows, std::max<int64_t>(p_.batch, 1)) : p_.rows;
     const int64_t folded = std::max<int64_t>(rows, 1) * p_.heads, tiles = ceil_div<int64_t>(folded, largest_tile());
     int tile = static_cast<int>(round_up<int64_t>(ceil_div(folded, tiles), kWarpRows));
-    while (tile > kWarpRows && units(tile / 2 / kWarpRows * kWarpRows) * chains_ <= facts_.sm_count) {
+    while (tile > kWarpRows && units(tile / 2 / kWarpRows * kWarpRows) * chains_ <= facts_.sm_count / 2) {
       tile = tile / 2 / kWarpRows * kWarpRows;
     }
     return tile;

@@ -10,8 +10,9 @@
 
 namespace samebits {
 
-inline constexpr int kDenseRun = 6, kSparseRun = 4;
-inline constexpr int kDefaultMlaLanes = 24;
+// The defaults suit a small batch, where latency counts: 8,192 keys fill the lanes, and 2,048 indices half of them.
+inline constexpr int kDenseRun = 4, kSparseRun = 2;
+inline constexpr int kDefaultMlaLanes = 32;
 
 // The tensor-core kernels. A slab is 64 keys by 64 columns in 16 bits. The ring of keys is filled and freed in panels
 // of three slabs, a third of the largest tile.
@@ -81,7 +82,6 @@ struct MlaLaunch {
   Divisor run{};
   int max_chains = 0;  // of any unit
   int ring_panels = 0, shared_bytes = 0;
-  int tune = 0;
   MlaWorkspace workspace;
 };
 

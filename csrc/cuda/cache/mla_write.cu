@@ -12,9 +12,12 @@ template <class T>
 SAMEBITS_DEVICE void store_value(const LatentPart& part, Place place, int column, T value, float scale) {
   const auto store_as = [&](auto stored) { memcpy(part.row(place) + column * sizeof stored, &stored, sizeof stored); };
   if (part.is_float8()) return store_as(narrow<float8>(widen(value) / scale));
-  if (part.element_bytes() == sizeof(T) && (part.dtype == DType::kFloat16) == std::is_same_v<T, half>) return store_as(value);
-  // Through a whole word: nvcc 13.0 takes the low byte of a freshly rounded 16-bit value by converting it to an integer.
-  const uint32_t word = part.dtype == DType::kFloat16 ? pack_pair<half>(0, widen(value)) : pack_pair<bfloat16>(0, widen(value));
+  if (part.element_bytes() == sizeof(T) && (part.dtype == DType::kFloat16) == std::is_same_v<T, half>)
+    return store_as(value);
+  // Through a whole word: nvcc 13.0 takes the low byte of a freshly rounded 16-bit value by converting it to an
+  // integer.
+  const uint32_t word =
+      part.dtype == DType::kFloat16 ? pack_pair<half>(0, widen(value)) : pack_pair<bfloat16>(0, widen(value));
   store_as(uchar2{static_cast<uint8_t>(word >> 16), static_cast<uint8_t>(word >> 24)});
 }
 

@@ -62,8 +62,11 @@ struct MBarrier {
   }
   // Without a branch, which could make the compiler take the code after it for divergent.
   SAMEBITS_DEVICE void arrive_if(bool wanted) {
-    asm volatile("{ .reg .pred wanted; .reg .b64 state; setp.ne.b32 wanted, %1, 0; @wanted mbarrier.arrive.shared.b64 state, [%0]; }"
-                 ::"r"(address()), "r"(static_cast<int>(wanted)) : "memory");
+    asm volatile(
+        "{ .reg .pred wanted; .reg .b64 state; setp.ne.b32 wanted, %1, 0; @wanted mbarrier.arrive.shared.b64 state, "
+        "[%0]; }" ::"r"(address()),
+        "r"(static_cast<int>(wanted))
+        : "memory");
   }
   // One arrival for the whole warp, after everything that its lanes have done.
   SAMEBITS_DEVICE void arrive_as_warp(int lane = lane_id()) {

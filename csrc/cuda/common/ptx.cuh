@@ -99,12 +99,15 @@ SAMEBITS_DEVICE uint64_t keep_policy() {
 SAMEBITS_DEVICE float4 load_under(uint64_t policy, const float4* source) {
   float4 v;
   asm volatile("ld.global.cg.L2::cache_hint.v4.f32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "l"(source), "l"(policy) : "memory");
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "l"(source), "l"(policy)
+               : "memory");
   return v;
 }
 SAMEBITS_DEVICE void store_under(uint64_t policy, float4* target, float4 v) {
-  asm volatile("st.global.cg.L2::cache_hint.v4.f32 [%0], {%1, %2, %3, %4}, %5;"
-               ::"l"(target), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "l"(policy) : "memory");
+  asm volatile("st.global.cg.L2::cache_hint.v4.f32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(target), "f"(v.x), "f"(v.y),
+               "f"(v.z), "f"(v.w), "l"(policy)
+               : "memory");
 }
 
 // copy_async<16>() under a read_policy().

@@ -11,12 +11,11 @@ namespace samebits::cuda {
 template <class S>
 SAMEBITS_DEVICE void load_by_boxes(RingFiller<S>& ring, const LatentMaps& maps, const MlaItem& item) {
   const MlaParams& p = ring.p;
-  const MlaParams& p_ = p;
   const CacheView& cache = p.rows.cache;
   const KeyRange keys = item.unit.keys;
   const int sequence = item.unit.sequence.index, start = item.unit.sequence.start;
   // The units of a sequence run side by side, so unless they are many, a key is not needed again later.
-  const uint64_t policy = read_policy(!TUNE(4) && item.unit.sequence.rows * p.rows.group <= 8 * p.rows.launch.row_tile);
+  const uint64_t policy = read_policy(item.unit.sequence.rows * p.rows.group <= 8 * p.rows.launch.row_tile);
 
   // Warps that share a box take its slabs in turn. Calls copy(slab, its map, its first byte) in one lane.
   const int box = ring.first_key() & -maps.box_keys, turns = maps.box_keys / ring.kWarpKeys - 1;
@@ -35,7 +34,8 @@ SAMEBITS_DEVICE void load_by_boxes(RingFiller<S>& ring, const LatentMaps& maps, 
   const auto look_up = [&](const ItemWalk& walk) {
     const int first = walk.tile * kKeyTile + box;
     skipped = greater(keys.begin - first, 0);
-    return cache.look_up(sequence, !walk.done() && skipped < maps.box_keys && first < keys.end ? start + first + skipped : -1);
+    return cache.look_up(sequence,
+                         !walk.done() && skipped < maps.box_keys && first < keys.end ? start + first + skipped : -1);
   };
   ItemWalk walk(p, item);
   PendingPlace ahead = look_up(walk);
@@ -44,13 +44,12 @@ SAMEBITS_DEVICE void load_by_boxes(RingFiller<S>& ring, const LatentMaps& maps, 
     place.offset -= skipped;
     walk.advance(p, item);
     ahead = look_up(walk);
-    // The panels' places may not be free for another tile's time, in which the keys can come as far as L2.
-    if (item.guess || (step > 0 && !TUNE(1))) {
+    if (item.guess) {
       for_own_slabs(0, S::kValueSlabs + 1, [&](int, const CUtensorMap& map, int byte) {
         prefetch_box(map, byte, place.offset, 0, place.page);
       });
+      continue;
     }
-    if (item.guess) continue;
 #pragma unroll
     for (int panel = 0; panel < S::kPanels; ++panel) {
       ring.fill_panel([&](uint32_t target, MBarrier& filled) {

@@ -9,8 +9,8 @@
 // tensor-core steps over ascending columns.
 #pragma once
 
-#include "cuda/mla/kernels.cuh"
 #include "cuda/mla/box_loader.cuh"
+#include "cuda/mla/kernels.cuh"
 #include "cuda/mla/key_loader.cuh"
 #include "cuda/mla/scheduler.cuh"
 #include "cuda/mla/score_warp.cuh"
@@ -24,14 +24,15 @@ SAMEBITS_DEVICE void run_loader(const MlaParams& p, const LatentMaps& maps, MlaS
   MlaScheduler scheduler(p);
   const auto schedule = [&](RingCursor at) {
     if (index != 0) return;
- const MlaItem item = scheduler.next();
+    const MlaItem item = scheduler.next();
     shared.item_barriers.wait_until_empty(at);
     if (lane_id() == 0) shared.items[at.stage] = item;
     shared.item_barriers.filled[at.stage].arrive_as_warp();
   };
   shared.for_each_item(schedule, [&](const MlaItem& item) {
- ring.lane = kept_lane_id();
- maps.serve(p, item.unit.sequence) ? load_by_boxes(ring, maps, item) : KeyLoader<S>(ring).run(item); });
+    ring.lane = kept_lane_id();
+    maps.serve(p, item.unit.sequence) ? load_by_boxes(ring, maps, item) : KeyLoader<S>(ring).run(item);
+  });
   commit_copies();
   wait_for_copies<0>();  // a warp must outlive its copies
 }
@@ -71,7 +72,8 @@ void launch_mla_kernel(const Backend& backend, const MlaParams& p) {
     using S = decltype(shape);
     // With no sequences there are no blocks, yet there may be unowned rows to clear.
     const Grid grid{greater(p.rows.launch.blocks, 1), S::kThreads, p.launch.shared_bytes, Carveout::kLargest};
-    launch_kernel<mla_kernel<S, Products<S>>>("mla_attention", backend, grid, p, LatentMaps::of(backend, p, RingFiller<S>::kWarpKeys));
+    launch_kernel<mla_kernel<S, Products<S>>>("mla_attention", backend, grid, p,
+                                              LatentMaps::of(backend, p, RingFiller<S>::kWarpKeys));
   };
   const auto launch_type = [&](auto element) {
     using T = decltype(element);

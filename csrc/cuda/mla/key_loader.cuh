@@ -26,11 +26,12 @@ class KeyLoader {
       next_source = ahead_source;
       if (next_source != kNone) {
         next = place_of_key(p_, item.unit, next_source, ahead);
-        if (!TUNE(512)) prefetch(p_.sources[next_source].cache, next);
+        prefetch(p_.sources[next_source].cache, next);
       }
       ahead_source = walk.done() ? kNone : walk.source;
       if (!walk.done()) {
-        ahead = look_up_key(p_, item.unit, walk.source, walk.tile * kKeyTile + ring_.first_key() + ring_.lane % kWarpKeys);
+        ahead =
+            look_up_key(p_, item.unit, walk.source, walk.tile * kKeyTile + ring_.first_key() + ring_.lane % kWarpKeys);
         walk.advance(p_, item);
       }
       if (source != kNone && !item.guess) load_tile(p_.sources[source].cache, place);
@@ -68,23 +69,26 @@ class KeyLoader {
   }
   // Piece `piece ^ flip` of the lane's key `i`.
   SAMEBITS_DEVICE uint32_t target_of(uint32_t slab, int i, int piece, int flip) const {
-    return ((slab + swizzled<kSlabRowBytes>(ring_.first_key() + ring_.lane / 4, piece)) ^ 16 * flip) + 8 * i * kSlabRowBytes;
+    return ((slab + swizzled<kSlabRowBytes>(ring_.first_key() + ring_.lane / 4, piece)) ^ 16 * flip) +
+           8 * i * kSlabRowBytes;
   }
 
   SAMEBITS_DEVICE void prefetch(const LatentView& cache, Place place) const {
     if (place.page < 0) return;
-    constexpr int kLanes = kWarp / kWarpKeys, kLines = S::kValueSlabs * kSlabColumns / kLine;  // lanes that found this key
+    constexpr int kLanes = kWarp / kWarpKeys,
+                  kLines = S::kValueSlabs * kSlabColumns / kLine;  // lanes that found this key
     const int own = ring_.lane / kWarpKeys;
     const char* content = cache.content.row(place) + own * kLine;
 #pragma unroll
     for (int line = 0; line < 2 * kLines; line += kLanes) {
       if (line < kLines || !cache.content.is_float8()) prefetch_line(content + line * kLine);
     }
-    if (has_rotary()) prefetch_line(cache.rotary.row(place) + own * (kRotaryColumns * cache.rotary.element_bytes() - 1));
+    if (has_rotary())
+      prefetch_line(cache.rotary.row(place) + own * (kRotaryColumns * cache.rotary.element_bytes() - 1));
   }
 
   SAMEBITS_DEVICE void load_tile(const LatentView& cache, Place place) {
- ring_.lane = kept_lane_id();
+    ring_.lane = kept_lane_id();
     if (p_.sparse) {
       using Bits = std::conditional_t<kWarpKeys == 16, uint16_t, uint32_t>;
       const Bits found = __ballot_sync(kFullMask, place.page >= 0);
@@ -113,7 +117,8 @@ class KeyLoader {
   SAMEBITS_DEVICE void copy_slab(uint32_t slab, const Rows& rows, int index) const {
 #pragma unroll
     for (int i = 0; i < 2 * kKeys; ++i) {
-      copy_async<16>(target_of(slab, i / 2, quarter(), i % 2 * 4), rows.of[i / 2] + (8 * index + i % 2 * 4), !rows.found[i / 2]);
+      copy_async<16>(target_of(slab, i / 2, quarter(), i % 2 * 4), rows.of[i / 2] + (8 * index + i % 2 * 4),
+                     !rows.found[i / 2]);
     }
   }
 
@@ -160,20 +165,23 @@ class KeyLoader {
     };
     fill_tile(false, content, [&](uint32_t slab) {
       if (cache.rotary.dtype == p_.rows.dtype) return copy_slab(slab, rows_of(cache.rotary, place), 0);
-      if (std::is_same_v<T, half> && !cache.rotary.is_float8()) return convert_slab(slab, cache, cache.rotary, place, 0);
+      if (std::is_same_v<T, half> && !cache.rotary.is_float8())
+        return convert_slab(slab, cache, cache.rotary, place, 0);
       Bytes& spare = bytes[S::kValueSlabs % kAhead];
       load_bytes(spare, rows_of(cache.rotary, place), 0);
       store_bytes(slab, spare, scales[kGroups - 1]);
     });
   }
 
-  SAMEBITS_DEVICE void convert_slab(uint32_t slab, const LatentView& cache, const LatentPart& part, Place own, int column) const {
+  SAMEBITS_DEVICE void convert_slab(uint32_t slab, const LatentView& cache, const LatentPart& part, Place own,
+                                    int column) const {
 #pragma unroll 1
     for (int key = 0; key < kWarpKeys; ++key) {
       const Place place{__shfl_sync(kFullMask, own.page, key), __shfl_sync(kFullMask, own.offset, key)};
       const bool stored = place.page >= 0;
-      copy_slab_row<T>(slab, ring_.first_key() + key, stored ? part.row(place) + column * part.element_bytes() : nullptr,
-                       part.dtype, stored ? cache.scale_of(part, place, column) : 1);
+      copy_slab_row<T>(slab, ring_.first_key() + key,
+                       stored ? part.row(place) + column * part.element_bytes() : nullptr, part.dtype,
+                       stored ? cache.scale_of(part, place, column) : 1);
     }
   }
 

@@ -30,7 +30,7 @@ struct RingFiller {
   const MlaParams& p;
   MlaShared<S>& shared;
   const int loader;
- unsigned lane = 0;  // set afresh for each item, or all that follows from it would be held in registers throughout
+  unsigned lane = 0;  // set afresh for each item, or all that follows from it would be held in registers throughout
   RingCursor cursor = {};
 
   SAMEBITS_DEVICE int first_key() const { return loader * kWarpKeys; }

@@ -12,9 +12,7 @@ namespace samebits::cuda {
 class MlaScheduler {
  public:
   SAMEBITS_DEVICE explicit MlaScheduler(const MlaParams& p)
-      : p_(p),
-        index_(blockIdx.x),
-        guessing_(kStartsEarly && p.launch.workspace.queue_bytes == 0 && !(p.launch.tune & 2)) {}
+      : p_(p), index_(blockIdx.x), guessing_(kStartsEarly && p.launch.workspace.queue_bytes == 0) {}
 
   // Passes over items that have no work. While the kernel in front ends the memory bus is idle, so the first item is
   // handed out twice: as a guess, before the wait, and for good after it.
@@ -25,7 +23,7 @@ class MlaScheduler {
       guessing_ = false;
       if (!item.guess) {
         wait_for_earlier_kernels();
- let_next_kernel_start();  // only now, so that the fold kernel may read the lengths before its own wait
+        let_next_kernel_start();  // only now, so that the fold kernel may read the lengths before its own wait
       }
       const bool exists = take(item);
       if (!item.guess) index_ += gridDim.x;

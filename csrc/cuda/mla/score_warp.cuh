@@ -35,7 +35,7 @@ class ScoreWarp {
         for_each_score(scores, [&](float& score, int r, int) { score = fmaf(score, scales_[r], score * 0.0f); });
         if (__builtin_expect(!all_seen, false)) mask(scores, item.unit, tile, found, place);
         const float2 rescale = weigh_tile<T>(max, scores, weights);
-        hand_tile(weights, rescale, by_boxes);
+        hand_tile(weights, rescale);
         add_weights(sums, weights, rescale);
       }
       hand_chain_end(item, chain, {max[0], sums[0], max[1], sums[2]});
@@ -83,7 +83,8 @@ class ScoreWarp {
 #pragma unroll 1
       for (int i = 0; i < kWarpRows * slabs; ++i) {
         const int row = i % kWarpRows, slab = i / kWarpRows;
-        copy_slab_row<T>(first + slab * pitch, row, query_row(unit, row) + slab * kSlabColumns * (float8 ? 1 : 2), p_.q_dtype, 1);
+        copy_slab_row<T>(first + slab * pitch, row, query_row(unit, row) + slab * kSlabColumns * (float8 ? 1 : 2),
+                         p_.q_dtype, 1);
       }
       return;
     }
@@ -120,20 +121,14 @@ class ScoreWarp {
     uint32_t panel;
     for_each_slab([&](int slab) {
       if (slab % kPanelSlabs == 0) {
-        if (slab > 0 && slab / kPanelSlabs == p_.launch.tune >> 16) announce();
         shared_.ring.wait_until_filled(cursor_);
         if (S::kWgmma && !by_boxes) fence_async_proxy();
         panel = shared_.panel(p_, cursor_.stage);
         cursor_.advance(p_.launch.ring_panels);
       }
-      Products::start_scores(scores, p_, warp_, queries + slab * pitch, panel + slab % kPanelSlabs * kLatentSlabBytes, slab);
+      Products::start_scores(scores, p_, warp_, queries + slab * pitch, panel + slab % kPanelSlabs * kLatentSlabBytes,
+                             slab);
     });
-    announce();
-  }
-
-  SAMEBITS_DEVICE void announce() {
-    shared_.handoffs[warp_].barriers.filled[0].arrive_if(owed_);
-    owed_ = 0;
   }
 
   SAMEBITS_DEVICE void mask(TileScores& scores, const MlaUnit& unit, int tile, uint64_t found, int place) {
@@ -168,7 +163,8 @@ class ScoreWarp {
     const auto cleaned = [](uint32_t pair) { return pair & __vcmpne2(pair & kExponents, kExponents); };
 #pragma unroll 1
     for (int slab = 0; slab < S::kValueSlabs; ++slab) {
-      const uint32_t address = shared_.panel(p_, ring_place(p_, place, slab / kPanelSlabs)) + slab % kPanelSlabs * kLatentSlabBytes;
+      const uint32_t address =
+          shared_.panel(p_, ring_place(p_, place, slab / kPanelSlabs)) + slab % kPanelSlabs * kLatentSlabBytes;
       uint4* pieces = static_cast<uint4*>(__cvta_shared_to_generic(address)) + lane_id();
 #pragma unroll 1
       for (int i = warp_ * kWarp; i < kLatentSlabBytes / 16; i += kThreads)
@@ -181,30 +177,28 @@ class ScoreWarp {
   // The rounded weights times a column of ones.
   SAMEBITS_DEVICE static void add_weights(float (&sums)[4], const TileWeights& weights, float2 rescale) {
     sums[0] *= rescale.x, sums[2] *= rescale.y;
-        sums[1] = sums[3] = 0;
+    sums[1] = sums[3] = 0;
 #pragma unroll
     for (int step = 0; step < 4; ++step) mma<T>(sums, weights[step], pack_pair<T>(1, 1), pack_pair<T>(1, 1));
   }
 
   template <class Write>
-  SAMEBITS_DEVICE void hand(Handoff::Kind kind, Write write, bool late = false) {
+  SAMEBITS_DEVICE void hand(Handoff::Kind kind, Write write) {
     Handoff& handoff = shared_.handoffs[warp_];
-    if (kind != Handoff::kTile) announce();
     handoff.barriers.wait_until_empty(handed_);
     write(handoff);
     if (lane_ == 0) handoff.kind = kind;
-    __syncwarp();
-    owed_ = lane_ == 0;
-    if (!late) announce();
+    handoff.barriers.filled[0].arrive_as_warp(lane_);
     handed_.parity ^= 1;
   }
 
-  SAMEBITS_DEVICE void hand_tile(const TileWeights& weights, float2 rescale, bool by_boxes) {
+  SAMEBITS_DEVICE void hand_tile(const TileWeights& weights, float2 rescale) {
     hand(Handoff::kTile, [&](Handoff& to) {
 #pragma unroll
-      for (int step = 0; step < 4; ++step) to.weights[step][lane_] = {weights[step][0], weights[step][1], weights[step][2], weights[step][3]};
+      for (int step = 0; step < 4; ++step)
+        to.weights[step][lane_] = {weights[step][0], weights[step][1], weights[step][2], weights[step][3]};
       if (lane_ % 4 == 0) *reinterpret_cast<float2*>(&to.rows[lane_ / 4]) = rescale;
-    }, S::kWgmma && by_boxes && p_.launch.tune >> 16 != 0);
+    });
   }
 
   SAMEBITS_DEVICE void hand_chain_end(const MlaItem& item, int chain, float4 header) {
@@ -227,11 +221,10 @@ class ScoreWarp {
   const LatentMaps& maps_;
   MlaShared<S>& shared_;
   const int warp_;
- const unsigned lane_ = kept_lane_id();
+  const unsigned lane_ = kept_lane_id();
   RingCursor cursor_, handed_;
   KeyRange common_;  // seen by all of the unit's rows
   float scales_[2];
-  int owed_ = 0;  // in lane 0: a handoff is written, and not yet announced
 };
 
 }  // namespace samebits::cuda

@@ -6,8 +6,6 @@
 #include "cuda/common/tensor_copy.cuh"
 #include "params/mla_geometry.h"
 
-#define TUNE(bit) (p_.launch.tune & bit)
-
 namespace samebits::cuda {
 
 // 64 rows by 512 float32 columns is half an SM's registers, so two groups of warps share the columns. Group g owns the

@@ -18,11 +18,11 @@ class ValueWarp {
     for (RingCursor handed;; handed.parity ^= 1) {
       Values values = {};
       for (; handoff_.barriers.wait_until_filled(handed), handoff_.kind == Handoff::kTile; handed.parity ^= 1) {
- accumulate(values, place);
+        accumulate(values, place);
         place = ring_place(p_, place, S::kPanels);
       }
       if (handoff_.kind == Handoff::kStop) return;
- if (handoff_.count > 0) end_chain(values);
+      if (handoff_.count > 0) end_chain(values);
       handoff_.barriers.emptied[0].arrive_as_warp(lane_);
     }
   }
@@ -69,10 +69,10 @@ class ValueWarp {
 
   SAMEBITS_DEVICE void end_chain(Values& values) const {
     const WarpState state(handoff_.state, S::kValueSlabs * kSlabColumns);
-    
+
     float4 header = handoff_.rows[lane_id() / 4];
     const bool finishes = __any_sync(kFullMask, handoff_.finishes);
-    const bool keeps = !finishes && p_.rows.launch.schedule != AttentionSchedule::kSplit && !TUNE(1024);
+    const bool keeps = !finishes && p_.rows.launch.schedule != AttentionSchedule::kSplit;
     const uint64_t policy = keeps ? keep_policy() : read_policy(finishes);
     const bool folds = __any_sync(kFullMask, handoff_.folds);
     if (folds && handoff_.turn) wait_for_value(handoff_.turn + group_, handoff_.chain);
@@ -81,7 +81,8 @@ class ValueWarp {
       header = fold_and_store(values, state, header, policy);
     } else {
 #pragma unroll
-      for (int f = 0; f < kFragments; ++f) store_under(policy, state.values(column_of(0)) + offset_of(f), get(values, f));
+      for (int f = 0; f < kFragments; ++f)
+        store_under(policy, state.values(column_of(0)) + offset_of(f), get(values, f));
     }
     __syncwarp();
     if (lane_ % 4 == 0) __stcg(state.header(group_), header);
@@ -94,7 +95,8 @@ class ValueWarp {
 
   // The time is round trips to L2, with as many loads in flight as there are spare registers. Each fragment that is
   // stored frees its own too.
-  SAMEBITS_DEVICE float4 fold_and_store(const Values& values, const WarpState& state, float4 header, uint64_t policy) const {
+  SAMEBITS_DEVICE float4 fold_and_store(const Values& values, const WarpState& state, float4 header,
+                                        uint64_t policy) const {
     constexpr int kAhead = 4;
     float4* const stored = state.values(column_of(0));
     const float4 earlier_header = load_under(policy, state.header(group_));
@@ -114,7 +116,8 @@ class ValueWarp {
   }
 
   // The same, into the output, four fragments at a time. Without earlier chains the fold is with an empty state.
-  SAMEBITS_DEVICE void finish(const Values& values, const WarpState& state, float4 header, bool folds, uint64_t policy) const {
+  SAMEBITS_DEVICE void finish(const Values& values, const WarpState& state, float4 header, bool folds,
+                              uint64_t policy) const {
     const float4* const stored = state.values(column_of(0));
     const float4 earlier_header = folds ? load_under(policy, state.header(group_)) : empty_header();
     const TwoRowFold fold(earlier_header, header);
@@ -151,7 +154,7 @@ class ValueWarp {
   MlaShared<S>& shared_;
   Handoff& handoff_;
   const int group_, warp_;
- const unsigned lane_ = kept_lane_id();
+  const unsigned lane_ = kept_lane_id();
 };
 
 }  // namespace samebits::cuda

@@ -5,7 +5,7 @@ import samebits
 from support import NO_GPU
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU))])
+@pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     """Runs the test on each backend. Tensors made without a device land on it."""
     with torch.device(request.param):
@@ -15,8 +15,6 @@ def device(request):
 @pytest.fixture
 def cuda():
     """For a test that only makes sense on a GPU."""
-    if NO_GPU:
-        pytest.skip(NO_GPU)
     with torch.device("cuda"):
         yield torch.device("cuda")
 
@@ -29,6 +27,15 @@ def dtype(request):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "cuda" in item.fixturenames or parameters.get("device") == "cuda":
+            item.add_marker(pytest.mark.gpu)
+            item.add_marker(pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU))
 
 
 def pytest_report_header():

@@ -35,6 +35,7 @@ CALLS = {
         **kv_cache(keys), "k": halves(2, 2, n, 16), "v": halves(2, 2, n, 16), "positions": ints([0, keys - n]),
     },
     "linear": lambda n, keys: {"x": halves(n, 48), "weight": halves(24, 48), "bias": halves(24)},
+    "log_probs": lambda n, keys: {"logits": halves(n, 500), "ids": torch.randint(500, (n,)), "temperature": 0.7},
     "merge_attention": lambda n, keys: {"outs": halves(3, 2, 4, n, 16), "lses": torch.randn(3, 2, 4, n)},
     "mla_attention": lambda n, keys: {
         "q": halves(2, 4, n, 576), "kv_cache": halves(2, keys, 576), "seq_lens": ints([keys, n]), "scale": 0.04,
@@ -46,5 +47,13 @@ CALLS = {
     },
     "rmsnorm": lambda n, keys: {"x": halves(n, 48), "weight": halves(48)},
     "rope": lambda n, keys: {"x": halves(2, 4, n, 16), "positions": ints([0, keys]), "inv_freq": torch.rand(8)},
+    "rope_kv_write": lambda n, keys: {
+        **kv_cache(keys), "q": halves(2, 4, n, 16), "k": halves(2, 2, n, 16), "v": halves(2, 2, n, 16),
+        "positions": ints([0, keys - n]), "inv_freq": torch.rand(8), "k_weight": halves(16),
+    },
+    "sample": lambda n, keys: {
+        "logits": halves(n, 500), "seeds": torch.randint(keys, (n,)), "positions": torch.randint(keys, (n,)),
+        "temperature": torch.rand(n), "top_k": 40, "top_p": 0.9,
+    },
     "select": lambda n, keys: {"logits": halves(n, 500)},
 }  # fmt: skip

@@ -110,7 +110,7 @@ SAMEBITS_DEVICE void store_under(uint64_t policy, float4* target, float4 v) {
                : "memory");
 }
 
-// copy_async<16>() under a read_policy().
+// copy_async<16>() under a read_policy(). nvcc 13.0 can miscompile it: see tests/contracts/test_machine_code.py.
 SAMEBITS_DEVICE void copy_async_under(uint64_t policy, uint32_t target, const void* source, bool zeros) {
   asm volatile(
       "{ .reg .pred zeros; setp.ne.b32 zeros, %2, 0; cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, "

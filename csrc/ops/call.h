@@ -94,6 +94,7 @@ class Call {
 
   const Context& context() const { return context_; }
   const DeviceFacts& facts() const { return target_->facts; }
+  const DeviceCode& code() const { return target_->code; }
 
   // Checks that no output overlaps another argument, then runs the kernel unless every output is empty.
   template <class Params>

@@ -3,7 +3,7 @@ import torch
 
 import samebits
 from samebits import reference
-from support import NAN, assert_accurate, assert_same_bits, misaligned
+from support import NAN, assert_accurate, assert_same_bits, capture, misaligned
 
 
 def operands(dtype, rows, outputs, inputs):
@@ -41,6 +41,42 @@ def test_the_many_row_kernels_have_the_same_bits(cuda, dtype, inputs):
     check_accuracy(pieces, x, weight, bias)
     for rows in (17, 64, 65, 300):
         assert_same_bits(samebits.linear(x[:rows], weight, bias), pieces[:rows])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("outputs", [1, 2001, 4096, 6001, 8008, 16384, 25000])
+def test_every_tile_shape_has_the_same_bits(cuda, dtype, outputs):
+    """On Hopper the shape picks the tile; 2,200 rows are more than one band of them."""
+    x, weight, bias = operands(dtype, 2200, outputs, 1096)
+    x *= torch.randn(x.shape).mul(2).exp().clamp(max=30)
+    pieces = torch.cat([samebits.linear(rows, weight, bias) for rows in x.split(16)])
+    for rows in (17, 64, 128, 200, 2200):
+        padded = torch.full((rows + 1, outputs + rows % 3), NAN, dtype=dtype)
+        want = padded.clone()
+        want[:rows, :outputs] = pieces[:rows]
+        samebits.linear(x[:rows], weight, bias, constant_weight=rows % 2 == 0, out=padded[:rows, :outputs])
+        assert_same_bits(padded, want, f"with {rows} rows")
+
+
+@pytest.mark.parametrize("rows", [8, 40, 300])
+def test_a_chain_of_calls_waits_for_each_input(cuda, rows):
+    """Each result is the next call's weight, and then its x."""
+    x, weight, _ = operands(torch.bfloat16, rows, 512, 512)
+
+    def chain(between):
+        result, square = x, weight / 22
+        for _ in range(10):
+            square = samebits.linear(weight / 22, square)
+            between()
+            result = samebits.linear(result, square)
+            between()
+            result = samebits.linear(result, square)
+            between()
+        return result
+
+    want, results = chain(torch.cuda.synchronize), []
+    capture(lambda: results.append(chain(lambda: None))).replay()
+    assert_same_bits(results[0], want)
 
 
 def test_sharding_by_output_changes_nothing(device, dtype):

@@ -15,6 +15,17 @@ SAMEBITS_DEVICE void meet_cluster() {
 #endif
 }
 
+// Arrives at block `rank`'s copy of a barrier, if `wanted`. SM90 and later.
+SAMEBITS_DEVICE void arrive_in_block(MBarrier& barrier, int rank, bool wanted) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{ .reg .pred wanted; .reg .b32 there; setp.ne.b32 wanted, %2, 0; mapa.shared::cluster.u32 there, %0, %1; "
+      "@wanted mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(barrier.address()),
+      "r"(rank), "r"(static_cast<int>(wanted))
+      : "memory");
+#endif
+}
+
 // Counts, once, the bytes that other blocks store into this one's shared memory. Unlike a cluster barrier, it costs the
 // sender no fence. It lives in shared memory, and a block that expects bytes must wait for them before it exits.
 struct Mailbox {

@@ -63,6 +63,17 @@ SAMEBITS_DEVICE void copy_box(uint32_t target, MBarrier& barrier, uint64_t polic
       "l"(&map), "r"(barrier.address()), "l"(policy), "r"(byte), "r"(row), "r"(head), "r"(page) : "memory");
 }
 
+// copy_box(), to the same place and barrier in each block of the cluster.
+template <int kBlocks>
+SAMEBITS_DEVICE void copy_box_to_cluster(uint32_t target, MBarrier& barrier, const CUtensorMap& map, int byte, int row,
+                                         int head, int page) {
+  SAMEBITS_SM90_ASM(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%1, {%4, %5, %6, %7}], [%2], %3;" ::"r"(target),
+      "l"(&map), "r"(barrier.address()), "h"(uint16_t{(1 << kBlocks) - 1}), "r"(byte), "r"(row), "r"(head),
+      "r"(page) : "memory");
+}
+
 SAMEBITS_DEVICE void prefetch_box(const CUtensorMap& map, int byte, int row, int head, int page) {
   SAMEBITS_SM90_ASM("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(byte),
                     "r"(row), "r"(head), "r"(page));

@@ -24,6 +24,8 @@ SAMEBITS_DEVICE T finish_output(const LinearParams& p, int output, float total) 
 
 void launch_few_rows(const Backend& backend, const LinearParams& p);
 void launch_many_rows(const Backend& backend, const LinearParams& p);
+// Returns false, with nothing launched, for a layout that tensor copies cannot read.
+bool launch_wgmma(const Backend& backend, const LinearParams& p);
 void launch_float32(const Backend& backend, const LinearParams& p);
 
 inline constexpr int kFewRows = 16;           // the most that launch_few_rows() takes in one read of the weights

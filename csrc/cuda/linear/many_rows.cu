@@ -1,4 +1,4 @@
-// linear for prefill and large batches.
+// linear for prefill and large batches, on any GPU and in any layout.
 //
 // A block owns 128 outputs and 64 or 128 rows; a warp owns 32 outputs and half the rows. It walks the slices in turn,
 // adding each finished slice to a second set of accumulators. linear.cuh has the order of sums.

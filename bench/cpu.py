@@ -23,7 +23,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def interleaved_ms(calls: Mapping[str, Callable[[int], object]], seconds: float) -> dict[str, float]:
-    """Each call's median. They take turns, for 5 rounds or more, and each gets the next number to pick its inputs by."""
+    """Each call's median. They take turns for 5 rounds or more, each with the next number to pick its inputs by."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     numbers, deadline = itertools.count(), time.perf_counter() + seconds
     for rounds in itertools.count():

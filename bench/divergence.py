@@ -1,7 +1,6 @@
 """How many greedy texts change when prompts are batched, or drafted: samebits beside transformers, in bfloat16."""
 
 import argparse
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -57,14 +56,11 @@ def with_samebits(decoder: samebits.Decoder) -> Generate:
 def count_changes(generate: Generate, prompts: list[str]) -> dict[str, object]:
     batched = generate(prompts, False)
     drafted = [generate([prompt], True)[0] for prompt in prompts]
-    start = time.perf_counter()
     alone = [generate([prompt], False)[0] for prompt in prompts]
-    seconds = time.perf_counter() - start
     return {
         "prompts": len(prompts),
         "changed_by_batching": sum(a != b for a, b in zip(alone, batched, strict=True)),
         "changed_by_drafting": sum(a != b for a, b in zip(alone, drafted, strict=True)),
-        "tokens_per_s_alone": sum(map(len, alone)) / seconds,
     }
 
 

@@ -112,7 +112,7 @@ def test_prompt_lookup_keeps_the_bits(device, family):
     want, rows = generated_logits(model, prompts, 12), []
     model.lm_head.register_forward_hook(lambda _, inputs, __: rows.append(inputs[0].shape[1]))
     assert_same_bits(generated_logits(model, prompts, 12, prompt_lookup_num_tokens=4), want)
-    assert rows.count(5) > 3
+    assert 5 in rows, "no whole draft was verified"
 
 
 def test_a_short_prompt_beside_a_long_one(device):

@@ -202,6 +202,16 @@ def test_bad_drafts():
             target.generate([[1]], 5, **options)
 
 
+@pytest.fixture
+def _only_new_objects():
+    """Hides what other tests left from the collector, such as a compiler's tensors of symbolic size."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.mark.usefixtures("_only_new_objects")
 def test_memory_does_not_grow_over_a_thousand_calls(target, smaller, device):
     def held():
         gc.collect()

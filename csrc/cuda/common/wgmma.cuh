@@ -58,14 +58,14 @@ SAMEBITS_DEVICE void lower_register_limit() {
 #define SAMEBITS_FIRST16 SAMEBITS_FIRST8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define SAMEBITS_FIRST24 SAMEBITS_FIRST16 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define SAMEBITS_FIRST32 SAMEBITS_FIRST24 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define SAMEBITS_FIRST64                                                                                            \
-  SAMEBITS_FIRST32                                                                                                  \
-      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, " \
-      "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define SAMEBITS_FIRST96                                                                                            \
-  SAMEBITS_FIRST64                                                                                                  \
-      ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, " \
-      "%85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define SAMEBITS_FIRST64                                                                                        \
+  SAMEBITS_FIRST32                                                                                              \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, " \
+  "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SAMEBITS_FIRST96                                                                                        \
+  SAMEBITS_FIRST64                                                                                              \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, " \
+  "%85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 // `add` is the number of the operand that says whether to add to d or to overwrite it.
 #define SAMEBITS_WGMMA_TEXT(shape, type, add, operands)                                                      \
   "{ .reg .pred add; setp.ne.b32 add, " add ", 0; wgmma.mma_async.sync.aligned." shape ".f32." type "." type \

@@ -1,5 +1,5 @@
-// MLA's cost model: a fixed latency, plus the longer of reading the cache and the busiest block's walk through its
-// tiles and folds. The GPU constants are fitted to bench/mla.py on an H100.
+// MLA's cost model: a fixed latency, plus the busiest block's tiles or the read of the cache, whichever is longer, and
+// its folds. The constants of the wgmma kernel are fitted to bench/mla.py on an H100; the others are rough.
 #include <algorithm>
 #include <cmath>
 
@@ -9,9 +9,11 @@
 namespace samebits {
 namespace {
 
-constexpr double kLatencyUs = 6;
-// One block's time for a tile of 576 columns, by MlaKernel; what widening float8 adds; and a fold, for each row.
-constexpr double kTileUs[] = {1.7, 2.6, 1.2}, kFloat8TileUs = 0.6, kFoldUsPerRow = 0.03;
+constexpr double kLatencyUs = 8.3;
+// One block's time for a tile of 576 columns, by MlaKernel; what each row adds; and what gathering float8 keys adds.
+constexpr double kTileUs[] = {1.7, 1.3, 1.2}, kTileUsPerRow = 0.0116, kFloat8TileUs = 3.14;
+// A fold; and the balanced schedule's handing of a unit's total from block to block, which goes one chain at a time.
+constexpr double kFoldUsPerRow = 0.066, kRelayUsPerRow = 0.0875;
 constexpr double kCpuFlopsPerUs = 0.1e6;
 
 }  // namespace
@@ -34,12 +36,17 @@ void estimate_mla_cost(const MlaProblem& p, const DeviceFacts& facts, const MlaC
   }
   const double tiles = std::ceil(keys / kKeyTile), runs = std::ceil(tiles / choice.launch.run.value);
   const double chains = std::clamp<double>(runs, 1, choice.launch.max_chains);
+  const double row_tile = choice.rows.row_tile, folded_rows = chains > 1 ? chains * row_tile : 0;
   const double tile_us =
-      (kTileUs[static_cast<int>(choice.launch.kernel)] + (float8 ? kFloat8TileUs : 0)) * p.key_dim / 576;
-  const double unit_us = tiles * tile_us + (chains > 1 ? chains * kFoldUsPerRow * choice.rows.row_tile : 0);
+      (kTileUs[static_cast<int>(choice.launch.kernel)] + kTileUsPerRow * row_tile + (float8 ? kFloat8TileUs : 0)) *
+      p.key_dim / 576;
   const double pieces = choice.rows.schedule == AttentionSchedule::kWhole ? 1 : chains;
-  const double rounds = std::ceil(choice.rows.units * pieces / facts.sm_count);
-  plan.estimated_us = kLatencyUs + std::max(read_us, rounds * unit_us / pieces);
+  const double units_a_block = std::ceil(choice.rows.units * pieces / facts.sm_count) / pieces;
+  const double block_us =
+      std::max(read_us, units_a_block * tiles * tile_us) + units_a_block * folded_rows * kFoldUsPerRow;
+  const bool relays = choice.rows.schedule == AttentionSchedule::kBalanced;
+  const double relay_us = relays ? tiles / chains * tile_us + folded_rows * kRelayUsPerRow : 0;
+  plan.estimated_us = kLatencyUs + std::max(block_us, relay_us);
 }
 
 }  // namespace samebits

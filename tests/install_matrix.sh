@@ -52,7 +52,8 @@ check_sources() {
   env/bin/pip wheel --no-deps --wheel-dir wheels "${@:2}" ./clone
   check_install "wheel, $1" "$(echo wheels/*.whl)[hf]"
   check_install "sdist, $1" "${@:2}" "$(echo sdist/*.tar.gz)[hf]"
-  check_install "git URL, $1" "${@:2}" "samebits[hf] @ git+file://$work/clone"
+  # An older pip refuses a URL without a host.
+  check_install "git URL, $1" "${@:2}" "samebits[hf] @ git+file://localhost$work/clone"
 }
 
 # The script's own tools stay off the PATH, where they would hide a build requirement that is not declared.

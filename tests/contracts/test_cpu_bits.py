@@ -1,13 +1,13 @@
 """On the CPU, neither the processor, the instruction set nor the thread count changes a bit."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
 
 import samebits
 from cpu_ops import DIGESTS, INSTRUCTION_SETS, OPS, Inputs, digest
+from op_calls import OP_NAMES
 from support import assert_same_bits, misaligned
 
 
@@ -25,8 +25,7 @@ def isa(request, monkeypatch):
 
 
 def test_every_op_is_covered():
-    schemas = Path(__file__).with_name("schemas.txt").read_text().splitlines()
-    assert set(OPS) == {schema.removeprefix("samebits::").partition("(")[0] for schema in schemas}
+    assert set(OPS) == set(OP_NAMES)
 
 
 @pytest.mark.parametrize("op", OPS)

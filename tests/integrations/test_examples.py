@@ -1,4 +1,4 @@
-"""The programs in examples/ that show each way in."""
+"""The programs in examples/."""
 
 import re
 import runpy
@@ -45,3 +45,8 @@ def test_sharded_attention():
     assert result.returncode == 0, result.stderr
     assert "by head: 0 of 6144 elements differ in bits" in result.stdout
     assert 0 < float(re.search(r"by keys: relative difference (\S+)", result.stdout)[1]) < 1e-6
+
+
+def test_an_absorbed_deepseek_layer_matches_the_layer_itself(device, dtype):
+    error = runpy.run_path(str(EXAMPLES / "deepseek_mla.py"))["relative_error"](dtype)
+    assert error < {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}[dtype]

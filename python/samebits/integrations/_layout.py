@@ -1,7 +1,12 @@
-"""What the adapters share: both peers put tokens before heads, and mark a row with no keys in the same way."""
+"""Between other libraries' tensor layouts and conventions, and ours."""
 
 import torch
 from torch import Tensor
+
+
+def dense_rows(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if its last stride is not the 1 that the ops need."""
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
 def heads_first(op: str, name: str, tensor: Tensor) -> Tensor:

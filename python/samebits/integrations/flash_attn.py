@@ -7,7 +7,7 @@ from torch import Tensor
 
 from samebits._attention import attention, merge_attention
 from samebits._cache import kv_write
-from samebits.integrations._layout import heads_first, peers_lse
+from samebits.integrations._layout import dense_rows, heads_first, peers_lse
 
 __all__ = ["flash_attn_with_kvcache"]
 
@@ -20,8 +20,7 @@ def _require(holds: bool, problem: str) -> None:
 
 
 def _rows(name: str, tensor: Tensor) -> Tensor:
-    tensor = heads_first(_OP, name, tensor)
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+    return dense_rows(heads_first(_OP, name, tensor))
 
 
 def _check_rotary(cos: Tensor, sin: Tensor, head_dim: int, capacity: int) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from samebits import reference
 from samebits._linear import linear
 from samebits._rows import rmsnorm
+from samebits.integrations._layout import dense_rows
 
 _ACTIVATIONS = (nn.GELU, nn.Hardswish, nn.LeakyReLU, nn.Mish, nn.ReLU, nn.ReLU6, nn.Sigmoid, nn.SiLU, nn.Tanh)
 
@@ -19,18 +20,14 @@ class Forward(partial[Tensor]):
     """A function bound to its module. The type marks it as ours, in a copy of the model too."""
 
 
-def _dense_rows(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.contiguous()
-
-
 def _linear(module: nn.Linear, x: Tensor) -> Tensor:
-    return linear(_dense_rows(x), module.weight, module.bias)
+    return linear(dense_rows(x), module.weight, module.bias)
 
 
 def _rmsnorm(module: Any, eps: float, weight_offset: float, x: Tensor) -> Tensor:
     # Some models keep their norms in float32, beside 16-bit activations.
     dtype = torch.promote_types(x.dtype, module.weight.dtype)
-    return rmsnorm(_dense_rows(x).to(dtype), module.weight.to(dtype), eps, weight_offset=weight_offset).to(x.dtype)
+    return rmsnorm(dense_rows(x).to(dtype), module.weight.to(dtype), eps, weight_offset=weight_offset).to(x.dtype)
 
 
 def _activation(module: nn.Module, x: Tensor) -> Tensor:

@@ -13,6 +13,9 @@ using namespace py::literals;
 namespace samebits::binding {
 namespace {
 
+using MaybeInt = std::optional<int64_t>;
+using MaybeText = const std::optional<std::string>&;
+
 DType dtype_named(const std::string& name) {
   int code = 0;
   while (code < static_cast<int>(DType::kOther) && name != dtype_name(static_cast<DType>(code))) ++code;
@@ -33,7 +36,7 @@ py::str repr_from_properties(const py::object& self) {
 void bind_device(py::module_& module) {
   py::class_<DeviceFacts>(module, "DeviceFacts", "All that a planner knows about a device. The defaults are an H100's.")
       .def(py::init([](int sm, int sm_count, int64_t shared_bytes, int64_t l2_bytes, double bytes_per_second,
-                       const std::optional<std::string>& architectures, const std::string& name) {
+                       MaybeText architectures, const std::string& name) {
              const std::string own = std::to_string(sm / 10) + "." + std::to_string(sm % 10);
              return DeviceFacts{
                  name, sm, sm_count, shared_bytes, l2_bytes, bytes_per_second, architectures.value_or(own)};
@@ -70,27 +73,27 @@ void bind_attention(py::module_& module) {
       .def_readonly("bytes_moved", &AttentionPlan::bytes_moved)
       .def_readonly("estimated_us", &AttentionPlan::estimated_us)
       .def("__repr__", &repr_from_properties);
-  using MaybeInt = std::optional<int64_t>;
-  module.def("plan_attention",
-             [](const DeviceFacts& facts, int64_t batch, int64_t rows, int64_t q_heads, int64_t kv_heads,
-                int64_t head_dim, int64_t keys, const std::string& dtype, const std::string& cache_dtype, bool ragged,
-                bool tree, bool aligned, bool causal, MaybeInt window, MaybeInt window_right, MaybeInt lanes,
-                const std::optional<std::string>& schedule) {
-               return plan_attention({batch,
-                                      rows,
-                                      q_heads,
-                                      kv_heads,
-                                      head_dim,
-                                      keys,
-                                      dtype_named(dtype),
-                                      dtype_named(cache_dtype),
-                                      ragged,
-                                      tree,
-                                      aligned,
-                                      {causal, window, window_right, lanes, schedule}},
-                                     facts);
-             });
-  using MaybeText = const std::optional<std::string>&;
+  module.def("plan_attention", [](const DeviceFacts& facts, int64_t batch, int64_t rows, int64_t q_heads,
+                                  int64_t kv_heads, int64_t head_dim, int64_t keys, const std::string& dtype,
+                                  const std::string& cache_dtype, bool ragged, bool tree, bool aligned, bool causal,
+                                  MaybeInt window, MaybeInt window_right, MaybeInt lanes, MaybeText schedule) {
+    return plan_attention({batch,
+                           rows,
+                           q_heads,
+                           kv_heads,
+                           head_dim,
+                           keys,
+                           dtype_named(dtype),
+                           dtype_named(cache_dtype),
+                           ragged,
+                           tree,
+                           aligned,
+                           {causal, window, window_right, lanes, schedule}},
+                          facts);
+  });
+}
+
+void bind_mla(py::module_& module) {
   module.def("plan_mla_attention",
              [](const DeviceFacts& facts, int64_t batch, int64_t rows, int64_t heads, int64_t keys, int64_t key_dim,
                 int64_t value_dim, const std::string& dtype, const std::string& cache_dtype, bool ragged, MaybeInt topk,
@@ -131,9 +134,8 @@ void bind_candidate_head(py::module_& module) {
       .def_readonly("min_workspace_bytes", &CandidateHeadPlan::min_workspace_bytes)
       .def("__repr__", &repr_from_properties);
   module.def("plan_candidate_head",
-             [](const DeviceFacts& facts, int64_t max_rows, int64_t hidden_size, int64_t vocab_size,
-                std::optional<int64_t> rank, int64_t candidates, const std::string& dtype, const std::string& up_dtype,
-                std::optional<int64_t> workspace_limit) {
+             [](const DeviceFacts& facts, int64_t max_rows, int64_t hidden_size, int64_t vocab_size, MaybeInt rank,
+                int64_t candidates, const std::string& dtype, const std::string& up_dtype, MaybeInt workspace_limit) {
                return plan_candidate_head({max_rows, hidden_size, vocab_size, rank, candidates, dtype_named(dtype),
                                            dtype_named(up_dtype), workspace_limit},
                                           facts);
@@ -146,5 +148,6 @@ void bind_candidate_head(py::module_& module) {
 PYBIND11_MODULE(_host, module) {
   samebits::binding::bind_device(module);
   samebits::binding::bind_attention(module);
+  samebits::binding::bind_mla(module);
   samebits::binding::bind_candidate_head(module);
 }

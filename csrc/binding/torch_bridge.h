@@ -6,6 +6,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "samebits/context.h"
@@ -15,6 +16,8 @@ namespace samebits::binding {
 
 using TorchTensor = const torch::stable::Tensor&;
 using MaybeTensor = const std::optional<torch::stable::Tensor>&;
+using MaybeInt = std::optional<int64_t>;
+using MaybeText = const std::optional<std::string>&;
 
 Tensor view(TorchTensor tensor);
 OptionalTensor view(MaybeTensor tensor);
@@ -34,6 +37,7 @@ class TorchContext : public Context {
 }  // namespace samebits::binding
 
 // Gives an op's CPU and CUDA calls to `function`: the library picks the backend from the tensors.
+// Users call these schemas directly: only ever append an argument, and give it a default.
 #define SAMEBITS_TORCH_OP(function, signature)                                             \
   STABLE_TORCH_LIBRARY_FRAGMENT(samebits, m) { m.def(#function signature); }               \
   STABLE_TORCH_LIBRARY_IMPL(samebits, CPU, m) { m.impl(#function, TORCH_BOX(&function)); } \

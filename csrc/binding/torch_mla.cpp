@@ -7,9 +7,6 @@
 namespace samebits::binding {
 namespace {
 
-using MaybeInt = std::optional<int64_t>;
-using MaybeText = const std::optional<std::string>&;
-
 void mla_attention(TorchTensor out, TorchTensor q, TorchTensor kv_cache, double scale, MaybeTensor seq_lens,
                    MaybeTensor block_table, bool causal, MaybeInt window, MaybeTensor sinks, MaybeTensor key_starts,
                    MaybeTensor row_offsets, bool lens_include_rows, MaybeTensor q_scale, MaybeTensor kv_scale,

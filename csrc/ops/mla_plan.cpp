@@ -3,7 +3,6 @@
 #include "ops/mla_plan.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "ops/attention_plan.h"
 #include "ops/latent_check.h"

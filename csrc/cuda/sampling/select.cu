@@ -1,7 +1,7 @@
 // select. A block owns one row: each thread scans its share of 16-byte chunks, then the threads' picks are joined.
 #include "cuda/common/element.cuh"
 #include "cuda/common/launch.cuh"
-#include "params/sampling.h"
+#include "params/select.h"
 
 namespace samebits::cuda {
 namespace {

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from samebits._quantize import INT4_GROUP
-from samebits.reference._rows import linear
+from samebits.reference._linear import linear
 
 
 def dequantize_up(up: Tensor, up_scale: Tensor | None) -> Tensor:

@@ -1,11 +1,7 @@
 """The ops that take each row by itself."""
 
-import math
-
 import torch
 from torch import Tensor
-
-from samebits._sampling import RowPick
 
 
 def embed(table: Tensor, ids: Tensor) -> Tensor:
@@ -43,16 +39,3 @@ def rope(
     a, b, out = x[..., first].double(), x[..., second].double(), x.clone()
     out[..., first], out[..., second] = a * cos - b * sin, b * cos + a * sin
     return out
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return (x.double() @ weight.double().T + (0 if bias is None else bias.double())).to(x.dtype)
-
-
-def select(logits: Tensor) -> RowPick:
-    values, nan = logits.float(), logits.isnan()
-    top = values.masked_fill(nan, -math.inf).amax(-1, keepdim=True)
-    index = torch.arange(values.shape[-1], device=values.device, dtype=torch.int32)
-    last = index.where(values == top, -1).amax(-1)
-    first = index.where(values == top, len(index)).amin(-1).minimum(last)
-    return RowPick(top[..., 0], values.where(values < top, -math.inf).amax(-1), first, last, nan.any(-1))

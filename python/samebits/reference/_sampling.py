@@ -1,9 +1,20 @@
-"""Sampling by a full sort, with the ops' own noise."""
+"""From logits to tokens. Sampling is by a full sort, with the ops' own noise."""
 
 import math
 
 import torch
 from torch import Tensor
+
+from samebits._sampling import RowPick
+
+
+def select(logits: Tensor) -> RowPick:
+    values, nan = logits.float(), logits.isnan()
+    top = values.masked_fill(nan, -math.inf).amax(-1, keepdim=True)
+    index = torch.arange(values.shape[-1], device=values.device, dtype=torch.int32)
+    last = index.where(values == top, -1).amax(-1)
+    first = index.where(values == top, len(index)).amin(-1).minimum(last)
+    return RowPick(top[..., 0], values.where(values < top, -math.inf).amax(-1), first, last, nan.any(-1))
 
 
 def _splitmix64(state: Tensor, counter: Tensor | int) -> Tensor:

@@ -1,9 +1,17 @@
-// torch.ops.samebits.sample and log_probs. A `row_` tensor takes the place of the option that it is named after.
+// torch.ops.samebits.select, sample and log_probs. A `row_` tensor takes the place of the option of that name.
 #include "binding/torch_bridge.h"
 #include "samebits/sampling.h"
 
 namespace samebits::binding {
 namespace {
+
+void select(TorchTensor max, TorchTensor second, TorchTensor first, TorchTensor last, TorchTensor nan,
+            TorchTensor logits) {
+  samebits::select(TorchContext(logits), {view(max), view(second), view(first), view(last), view(nan)}, view(logits));
+}
+SAMEBITS_TORCH_OP(select,
+                  "(Tensor(a!) max, Tensor(b!) second, Tensor(c!) first, Tensor(d!) last, Tensor(e!) nan, "
+                  "Tensor logits) -> ()")
 
 void sample(TorchTensor out, TorchTensor logits, TorchTensor seeds, TorchTensor positions, double temperature,
             int64_t top_k, double top_p, double min_p, MaybeTensor token_ids, MaybeTensor row_temperature,

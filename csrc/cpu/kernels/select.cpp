@@ -1,5 +1,5 @@
 // select. A thread owns whole rows, and passes over 16 logits at once when none of them can matter.
-#include "params/sampling.h"
+#include "params/select.h"
 
 #include "cpu/parallel.h"
 #include "cpu/simd/reduce.h"

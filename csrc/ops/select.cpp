@@ -1,8 +1,8 @@
-#include "samebits/sampling.h"
+#include "params/select.h"
 
 #include "ops/call.h"
 #include "ops/views.h"
-#include "params/sampling.h"
+#include "samebits/sampling.h"
 
 namespace samebits {
 

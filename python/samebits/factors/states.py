@@ -54,9 +54,8 @@ def _sample_batch(model: Any, prompts: list[list[int]], steps: int, generator: t
     """The states `[B, H]` at each step. A longer prompt is fed on while the others sample, so none is padded."""
     start = min(map(len, prompts))
     ids, cache = torch.tensor([prompt[:start] for prompt in prompts], device=model.device), None
-    cache_name = (
-        "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    )  # the older name
+    # Most models still take their cache under its older name.
+    cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     with _head_inputs(model) as seen:
         for position in range(start, start + steps):
             output = model(input_ids=ids, use_cache=True, **{cache_name: cache})
@@ -103,9 +102,8 @@ def text_states(model: Any, tokenizer: Any, texts: Sequence[str], positions: int
     with _head_inputs(model) as seen:
         for done in range(count):
             text, first = starts[done * len(starts) // count]
-            if ids := _encode(tokenizer, text[first : first + _PIECE_CHARACTERS])[
-                : min(_context(model), 2 * _PIECE_TOKENS)
-            ]:
+            piece = text[first : first + _PIECE_CHARACTERS]
+            if ids := _encode(tokenizer, piece)[: min(_context(model), 2 * _PIECE_TOKENS)]:
                 model(input_ids=torch.tensor([ids], device=model.device), use_cache=False)
                 states.append(seen.pop()[0].float().cpu())
             progress("reading", done + 1, count)

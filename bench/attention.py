@@ -17,11 +17,8 @@ FLOAT8 = torch.float8_e4m3fn
 
 
 class Case(NamedTuple):
-    """`target` is our time over the fastest peer's."""
-
     group: str
     shape: Shape
-    target: float
     lanes: int | None = None
     peers: Sequence[str] = tuple(PEERS)
 
@@ -30,25 +27,22 @@ def uniform(batch: int, rows: int, keys: int, **heads: int) -> Shape:
     return Shape((keys,) * batch, rows, **heads)
 
 
-# (batch, keys): target
-DECODE = {
-    (1, 1024): 0.70, (1, 8192): 0.82, (1, 32768): 0.94, (1, 131072): 1.0,
-    (8, 8192): 0.99, (64, 1024): 0.99, (64, 8192): 1.0, (256, 2048): 1.0,
-}  # fmt: skip
-VERIFY = {(1, 1024): 0.65, (1, 8192): 0.80, (1, 32768): 0.92, (8, 8192): 0.96, (64, 8192): 0.97}
+# Batch and keys.
+DECODE = [(1, 1024), (1, 8192), (1, 32768), (1, 131072), (8, 8192), (64, 1024), (64, 8192), (256, 2048)]
+VERIFY = [(1, 1024), (1, 8192), (1, 32768), (8, 8192), (64, 8192)]
 
 CASES = [
-    *(Case("decode", uniform(batch, 1, keys), target) for (batch, keys), target in DECODE.items()),
-    *(Case("verify", uniform(batch, 8, keys), target) for (batch, keys), target in VERIFY.items()),
-    Case("skewed", Shape((65536,) + (512,) * 63), 1.0, peers=["flashinfer"]),
+    *(Case("decode", uniform(batch, 1, keys)) for batch, keys in DECODE),
+    *(Case("verify", uniform(batch, 8, keys)) for batch, keys in VERIFY),
+    Case("skewed", Shape((65536,) + (512,) * 63), peers=["flashinfer"]),
     *(
-        Case("heads", uniform(batch, 1, 8192, **heads), 1.0)
+        Case("heads", uniform(batch, 1, 8192, **heads))
         for heads in ({"head_dim": 64}, {"head_dim": 256}, {"kv_heads": 32}, {"q_heads": 64})
         for batch in (1, 16)
     ),
-    Case("few heads", uniform(1, 1, 131072, q_heads=4, kv_heads=1), 1.0, lanes=128),
-    Case("few heads", uniform(1, 1, 131072, q_heads=8, kv_heads=2), 1.0, lanes=64),
-    Case("prefill", uniform(1, 2048, 2048), 1.5, peers=["cudnn", "flash"]),
+    Case("few heads", uniform(1, 1, 131072, q_heads=4, kv_heads=1), lanes=128),
+    Case("few heads", uniform(1, 1, 131072, q_heads=8, kv_heads=2), lanes=64),
+    Case("prefill", uniform(1, 2048, 2048), peers=["cudnn", "flash"]),
 ]
 
 
@@ -113,7 +107,6 @@ def against_peers(case: Case, peers: Sequence[str]) -> Row:
         **describe(case.group, shape),
         "ours_us": our_us,
         "ratio": our_us / min(times.values()) if times else None,
-        "target": case.target,
         "read_share": read_floor_us(shape.cache_bytes()) / our_us,
         "planned_us": planned_us(shape, lanes=case.lanes),
         **{f"{name}_us": time for name, time in times.items()},
@@ -121,9 +114,9 @@ def against_peers(case: Case, peers: Sequence[str]) -> Row:
 
 
 def against_itself() -> Iterator[Row]:
-    """`target` is a variant's time over that of the plain call on `base`."""
+    """The ratio is a variant's time over that of the plain call on `base`."""
 
-    def compare(group: str, target: float, base: Shape, shape: Shape, inputs: Inputs, **options: Any) -> Row:
+    def compare(group: str, base: Shape, shape: Shape, inputs: Inputs, **options: Any) -> Row:
         plain = Inputs(base)
         base_us = plain.time("samebits", ours(base), plain.expected(base))
         want = inputs.expected(shape, slice(-options.get("window", 0), None))
@@ -133,7 +126,6 @@ def against_itself() -> Iterator[Row]:
             **describe(group, shape),
             "ours_us": our_us,
             "ratio": our_us / base_us,
-            "target": target,
             "read_share": read_floor_us(base.cache_bytes(cache_dtype.itemsize)) / our_us,
             "planned_us": planned_us(shape, cache_dtype=cache_dtype, window=options.get("window")),
             "plain_us": base_us,
@@ -141,13 +133,13 @@ def against_itself() -> Iterator[Row]:
 
     for shape in (uniform(1, 1, 8192), uniform(1, 1, 32768), uniform(64, 1, 1024), uniform(8, 8, 8192)):
         for page in (16, 64):
-            yield compare(f"pages of {page}", 1.05, shape, shape, Inputs(shape), page=page)
+            yield compare(f"pages of {page}", shape, shape, Inputs(shape), page=page)
     scale = torch.ones(1, device="cuda")
     for shape in (uniform(1, 1, 32768), uniform(8, 1, 32768)):
-        yield compare("float8", 0.60, shape, shape, Inputs(shape, FLOAT8), k_scale=scale, v_scale=scale)
+        yield compare("float8", shape, shape, Inputs(shape, FLOAT8), k_scale=scale, v_scale=scale)
     long, short = uniform(1, 1, 131072), uniform(1, 1, 1024)
-    yield compare("window of 4096", 1.15, uniform(1, 1, 4096), long, Inputs(long, step=4096), window=4096)
-    yield compare("capacity 131072", 1.10, short, short, Inputs(short, tokens=131072, step=1024))
+    yield compare("window of 4096", uniform(1, 1, 4096), long, Inputs(long, step=4096), window=4096)
+    yield compare("capacity 131072", short, short, Inputs(short, tokens=131072, step=1024))
 
 
 def main() -> None:

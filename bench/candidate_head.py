@@ -100,7 +100,11 @@ def measure_all() -> Iterator[Row]:
         yield from map(Case(*shape).measure, ROWS)
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-o", "--output", type=Path)
+    parser.add_argument("-o", "--output", type=Path, help="a CSV file to write")
     report(measure_all(), parser.parse_args().output)
+
+
+if __name__ == "__main__":
+    main()

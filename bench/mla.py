@@ -23,32 +23,26 @@ Kernel = Callable[[Tensor], Tensor]
 
 
 class Dense(NamedTuple):
-    """`target` is our time over FlashInfer's faster backend; at batch 128, with `lanes=1`."""
-
     lens: tuple[int, ...]
     rows: int
     heads: int
-    target: float | None = None
 
 
 class Sparse(NamedTuple):
-    """`target` is our time over FlashMLA's; at batch 128, with `lanes=1`."""
-
     batch: int
     rows: int
     heads: int
     flash_mla_us: float
-    target: float
 
 
 DENSE = [
-    Dense((8192,), 1, 16, 0.70),
-    Dense((8192,), 1, 128, 0.85),
-    Dense((8192,) * 16, 1, 16, 0.93),
-    Dense((4096,) * 128, 1, 16, 0.96),
-    Dense((4096,) * 128, 2, 16, 0.96),
-    Dense((4096,) * 128, 1, 128, 0.97),
-    Dense((4096,) * 128, 2, 128, 0.97),
+    Dense((8192,), 1, 16),
+    Dense((8192,), 1, 128),
+    Dense((8192,) * 16, 1, 16),
+    Dense((4096,) * 128, 1, 16),
+    Dense((4096,) * 128, 2, 16),
+    Dense((4096,) * 128, 1, 128),
+    Dense((4096,) * 128, 2, 128),
     Dense((1024,), 1, 128),
     Dense((65536,), 1, 16),
     Dense((8192,) * 16, 1, 128),
@@ -57,10 +51,10 @@ DENSE = [
     Dense(tuple(range(64, 8193, 64)), 1, 128),
 ]
 SPARSE = [
-    Sparse(1, 1, 128, 18.3, 1.0),
-    Sparse(16, 1, 128, 42.6, 1.15),
-    Sparse(128, 1, 64, 132.0, 1.15),
-    Sparse(128, 2, 128, 381.4, 1.15),
+    Sparse(1, 1, 128, 18.3),
+    Sparse(16, 1, 128, 42.6),
+    Sparse(128, 1, 64, 132.0),
+    Sparse(128, 2, 128, 381.4),
 ]
 
 
@@ -118,7 +112,6 @@ def measure_dense(case: Dense, backends: Sequence[str], **options: Any) -> Row:
         **{"batch": batch, "rows": case.rows, "heads": case.heads, "keys": max(case.lens)},
         **ours,
         **ratios(ours, min(peers.values(), default=None)),
-        "target": case.target,
         "read_share": read_floor_us(1152 * tokens) / min(ours.values()),
         "planned_us": samebits.plan_mla_attention(batch, case.rows, case.heads, tokens // batch).estimated_us,
         **peers,
@@ -142,7 +135,6 @@ def measure_sparse(case: Sparse, **options: Any) -> Row:
         **{"batch": case.batch, "rows": case.rows, "heads": case.heads, "keys": SPARSE_KEYS},
         **ours,
         **ratios(ours, case.flash_mla_us),
-        "target": case.target,
         "read_share": read_floor_us(read_bytes) / min(ours.values()),
         "planned_us": plan.estimated_us,
         "flash_mla_us": case.flash_mla_us,

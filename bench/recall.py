@@ -71,9 +71,13 @@ def measure_fits(lm_head: torch.Tensor, fitted: torch.Tensor, held_out: dict[str
             }  # fmt: skip
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("-o", "--output", type=Path)
+    parser.add_argument("-o", "--output", type=Path, help="a CSV file to write")
     arguments = parser.parse_args()
     report(measure_all(arguments.model), arguments.output, f"{arguments.model}; Python {platform.python_version()}")
+
+
+if __name__ == "__main__":
+    main()

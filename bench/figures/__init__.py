@@ -1,0 +1,1 @@
+"""What publish.py makes of the results files. Nothing here imports torch."""

@@ -1,0 +1,75 @@
+"""The README's figures: every measured shape of each kind of call, as a table and as a chart."""
+
+import hashlib
+from pathlib import Path
+from typing import NamedTuple
+
+from figures.results import Row, load
+
+# Each has about the same contrast on a white page as on a dark one.
+INK, FASTER, SLOWER = "#7a828c", "#2f81f7", "#db6d28"
+
+
+class Group(NamedTuple):
+    call: str
+    peer: str
+    ratios: list[float]
+
+
+def groups() -> list[Group]:
+    attention, linear, mla, head, decoder = map(load, ("attention", "linear", "mla", "candidate_head", "generate"))
+
+    def group(call: str, peer: str, rows: list[Row], figure: str = "ratio") -> Group:
+        return Group(call, peer, [float(row[figure]) for row in rows if row[figure]])
+
+    best = "The fastest of cuDNN, flash, FlashInfer and XQA"
+    every = [
+        group("attention, 1 row", best, attention.where(case=("decode", "heads", "few heads"))),
+        group("attention, 8 rows", "The fastest of flash, FlashInfer and XQA", attention.where(case="verify")),
+        group("attention, prefill", "The faster of cuDNN and flash", attention.where(case="prefill")),
+        group("linear, 1 row", "cuBLAS", linear.where(rows="1")),
+        group("linear, 8 to 64 rows", "cuBLAS", [row for row in linear.rows if 8 <= int(row["rows"]) <= 64]),
+        group("linear, prefill", "cuBLAS", linear.where(rows="2048")),
+        group("MLA, dense", "FlashInfer", mla.where(case=("dense", "ragged")), "ours_ratio"),
+        group("MLA, sparse", "FlashMLA, in another run", mla.where(case="sparse"), "ours_ratio"),
+        group("candidate head", "The same stages as torch ops", head.rows),
+        group("decode step, batch 1", "Compiled torch", decoder.where(case="step, batch 1")),
+        group("decode step, batch 64", "Compiled torch", decoder.where(case="step, batch 64")),
+    ]
+    return [each for each in every if each.ratios]
+
+
+def chart_stamp() -> str:
+    """Stands in the chart's metadata, so that a stale chart can be told without drawing it."""
+    points = [(group.call, [f"{ratio:.4f}" for ratio in group.ratios]) for group in groups()]
+    return "results " + hashlib.sha256(repr(points).encode()).hexdigest()[:16]
+
+
+def draw_chart(path: Path) -> None:
+    """One dot for each shape, on a logarithmic axis. The format is that of the path's suffix."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    rows = groups()
+    points = [(ratio, place) for place, group in enumerate(rows) for ratio in group.ratios]
+    low, high = min(0.5, *(x for x, _ in points)) / 1.15, max(2, *(x for x, _ in points)) * 1.15
+    style = {"svg.fonttype": "none", "svg.hashsalt": "samebits", "font.size": 10}
+    fonts = {"font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"]}
+    with matplotlib.rc_context(style | fonts):
+        figure = Figure(figsize=(7.5, 0.9 + 0.25 * len(rows)))
+        axes = figure.add_axes((0.24, 0.15, 0.75, 0.77), xscale="log", xlim=(low, high), ylim=(len(rows) - 0.4, -0.6))
+        axes.axvline(1, color=INK, linewidth=1)
+        for wins, colour, label, side in ((True, FASTER, "faster  ", "right"), (False, SLOWER, "  slower", "left")):
+            chosen = [point for point in points if (point[0] < 1) == wins]
+            axes.plot([x for x, _ in chosen], [y for _, y in chosen], "o", color=colour, markeredgewidth=0, alpha=0.75)
+            axes.text(1, -0.8, label, color=colour, horizontalalignment=side, fontweight="bold")
+        ticks = [tick for tick in (0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 1, 1.5, 2, 3, 5, 10) if low < tick < high]
+        axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+        axes.set_yticks(range(len(rows)), [group.call for group in rows])
+        axes.set_xlabel("samebits' time over the fastest peer's; one dot for each shape", color=INK)
+        axes.minorticks_off()
+        axes.tick_params(length=0, labelcolor=INK)
+        axes.grid(color=INK, alpha=0.2, linewidth=0.6)
+        axes.spines[:].set_visible(False)
+        metadata = {"Date": None, "Creator": None, "Description": chart_stamp()}
+        figure.savefig(path, transparent=True, metadata=metadata if path.suffix == ".svg" else None)

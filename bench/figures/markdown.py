@@ -1,0 +1,46 @@
+"""Tables, and the kinds of cell that several of them share."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from figures.results import Results, Row
+
+Cells = Mapping[str, str]
+"""One line of a table, by column heading."""
+
+
+def table(lines: Iterable[Cells], *sources: str) -> str:
+    lines = list(lines)
+    headings = list(dict.fromkeys(heading for line in lines for heading in line))
+    grid = [headings, ["---"] * len(headings), *([line.get(heading, "") for heading in headings] for line in lines)]
+    text = "\n".join("|" + "".join(f" {cell} |" if cell else " |" for cell in cells) for cells in grid)
+    return "\n\n".join([text, *sources])
+
+
+def source(command: str, results: Results) -> str:
+    return f"From `python bench/{command}`: {results.machine}."
+
+
+def grouped(rows: Iterable[Row], *columns: str) -> list[list[Row]]:
+    """The rows that agree in these columns, in the order in which they first come."""
+    found: dict[tuple[str, ...], list[Row]] = {}
+    for row in rows:
+        found.setdefault(tuple(row[column] for column in columns), []).append(row)
+    return list(found.values())
+
+
+def counts(row: Row, *columns: str) -> Cells:
+    return {column.capitalize(): row.show(column, 0) for column in columns}
+
+
+def by_rows(rows: Sequence[Row], cell: Callable[[Row], str], note: str = "") -> Cells:
+    """A column for each row count."""
+    return {("1 row" if row["rows"] == "1" else f"{row.show('rows', 0)} rows") + note: cell(row) for row in rows}
+
+
+def beside(row: Row, ours: str, theirs: str, digits: int = 1) -> str:
+    return f"{row.show(ours, digits)} ({row.show(theirs, digits)})"
+
+
+def judged(row: Row, figure: str = "ratio") -> str:
+    """A ratio, with its target in brackets if it has one."""
+    return row.show(figure, 2) + (f" ({target})" if (target := row.target(figure)) else "")

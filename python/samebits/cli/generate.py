@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samebits._errors import one_line
 from samebits._library import dtype_name
 from samebits.cli.options import positive
 from samebits.cli.streaming import TextStream
@@ -48,7 +49,10 @@ def _prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
     if not tokenizer.chat_template:
         return list(tokenizer.encode(prompt, verbose=False))
     messages = [{"role": "user", "content": prompt}]
-    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    try:
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    except Exception as error:  # a template is a program
+        raise ValueError(f"the model's chat template failed: {one_line(error)}") from error
     return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 

@@ -1,18 +1,11 @@
 """Prints a model's text as its tokens come."""
 
-import re
 import sys
 from typing import Any
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from samebits.cli.terminal import printable
+
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
-
-
-def printable(text: str) -> str:
-    """Escapes what a terminal would obey, and what its encoding cannot show."""
-    encoding = sys.stdout.encoding or "utf-8"
-    escaped = _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
-    return escaped.encode(encoding, "backslashreplace").decode(encoding)
 
 
 class TextStream:
@@ -27,11 +20,11 @@ class TextStream:
         self._held.append(token)
         text = self._held_text()
         if text and not text.endswith(_UNFINISHED):
-            print(printable(text), end="", flush=True)
+            print(printable(text, sys.stdout), end="", flush=True)
             self._shown, self._held = self._held, []
 
     def finish(self) -> None:
-        print(printable(self._held_text()), flush=True)
+        print(printable(self._held_text(), sys.stdout), flush=True)
 
     def _held_text(self) -> str:
         return self._decode(self._shown + self._held)[len(self._decode(self._shown)) :]

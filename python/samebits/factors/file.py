@@ -71,6 +71,7 @@ class Factors:
                 tensors = {name: file.get_tensor(name).clone() for name in names}  # a mapped file is not aligned
         except safetensors.SafetensorError as error:
             raise ValueError(f"{path} is truncated, or is not a safetensors file ({error})") from error
+        _check_tensors(path, tensors)
         return cls(tensors.get("down"), tensors["up"], tensors.get("up_scale"), metadata["head_fingerprint"])
 
 
@@ -81,3 +82,12 @@ def _check_header(path: FileName, metadata: dict[str, str], names: set[str]) -> 
         raise ValueError(f"{path} has format version {version}, and this samebits reads {_VERSION}: upgrade samebits")
     if "head_fingerprint" not in metadata or not {"up"} <= names <= {"down", "up", "up_scale"}:
         raise ValueError(f"{path} is damaged: it needs a fingerprint and the tensor up, with at most down and up_scale")
+
+
+def _check_tensors(path: FileName, tensors: dict[str, Tensor]) -> None:
+    """`candidate_head` checks the sizes. A NaN would pass there, and only make every draft wrong."""
+    for name, tensor in tensors.items():
+        if name != "up_scale" and tensor.ndim != 2:
+            raise ValueError(f"{path} is damaged: {name} needs to be a matrix, got shape {list(tensor.shape)}")
+        if tensor.dtype in (torch.float16, torch.bfloat16, torch.float32) and tensor.isnan().any():
+            raise ValueError(f"{path} is damaged: {name} holds NaN")

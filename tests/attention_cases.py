@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 import samebits
+from host_calls import unwritten
 from samebits import reference
 from support import NAN, assert_accurate, assert_same_bits, bits, ints
 
@@ -43,17 +44,23 @@ class Case:
         options = {**buffers, **self.options, **extra}
         return samebits.attention(self.q, self.k, self.v, ints(self.lens), return_lse=True, **options)
 
+    def call(self):
+        """The wrapper's arguments, for `run_on`."""
+        inputs = {"q": self.q, "k_cache": self.k, "v_cache": self.v, "seq_lens": ints(self.lens)}
+        outputs = {"out": unwritten(self.q.shape, self.q.dtype), "lse": unwritten(self.q.shape[:-1])}
+        return outputs | inputs | self.options | {"return_lse": True}
+
     def exact(self):
         options = {name: value for name, value in self.options.items() if name != "lanes"}
         return reference.attention(self.q.double(), self.k, self.v, ints(self.lens), return_lse=True, **options)
 
-    def plan(self, schedule=None):
+    def plan(self, schedule=None, device=None):
         _, q_heads, rows, head_dim = self.q.shape
         return samebits.plan_attention(
             len(self.lens), rows, q_heads, self.k.shape[1], head_dim, max(self.lens), dtype=self.q.dtype,
             cache_dtype=self.k.dtype, ragged="row_offsets" in self.options, tree="parents" in self.options,
             aligned=head_dim * self.k.element_size() % 16 == 0, lanes=self.options.get("lanes"), schedule=schedule,
-            device=self.q.device,
+            device=device or self.q.device,
         )  # fmt: skip
 
     def schedules(self):
@@ -166,9 +173,9 @@ def random_parents(rng, rows):
     return [row - 1 if rng.random() < 0.6 else rng.randrange(-1, row) for row in range(rows)]
 
 
-def check_accuracy(case):
+def check_accuracy(case, result=None):
     """Holds a 16-bit result to the correctly rounded one, which no op of torch's can beat."""
-    (out, lse), (exact, exact_lse) = case.run(), case.exact()
+    (out, lse), (exact, exact_lse) = result or case.run(), case.exact()
     assert_accurate(out, exact, exact.to(out.dtype))
     lse_error = {torch.float32: 2e-5, torch.float16: 6e-4, torch.bfloat16: 4e-3}[out.dtype]
     torch.testing.assert_close(lse.double(), exact_lse, atol=lse_error, rtol=1e-6)

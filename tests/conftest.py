@@ -38,6 +38,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU))
 
 
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
+    counts = [count for report in reports for name, count in report.user_properties if name == "cases"]
+    if counts:
+        terminalreporter.write_line(f"samebits: {sum(counts)} drawn cases passed, over {len(counts)} properties")
+
+
 def pytest_report_header():
     gpu = NO_GPU or torch.cuda.get_device_name()
     return f"samebits: CPU {samebits.cpu_isa()}; CUDA build {samebits.built_architectures()}; GPU: {gpu}"

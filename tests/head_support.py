@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import samebits
+from host_calls import unwritten
 from samebits import reference
 from samebits._quantize import quantization_of
 
@@ -25,14 +26,20 @@ class Head:
     def run(self, op=samebits.candidate_head, **options):
         return op(self.hidden, self.down, self.up, self.lm_head, self.candidates, up_scale=self.up_scale, **options)
 
+    def call(self):
+        """The wrapper's arguments, for `run_on`."""
+        shape = (len(self.hidden), self.candidates)
+        inputs = {name: value for name, value in vars(self).items() if name != "candidates"}
+        return {"out": (unwritten(shape, torch.int32), unwritten(shape)), "num_candidates": self.candidates} | inputs
+
     def rows(self, index):
         return replace(self, hidden=self.hidden[index])
 
-    def plan(self, **options):
+    def plan(self, device=None, **options):
         return samebits.plan_candidate_head(
             *self.hidden.shape, len(self.up), None if self.down is None else len(self.down), self.candidates,
             dtype=self.hidden.dtype, quantize=quantization_of(self.up),
-            device=self.hidden.device, **options,
+            device=device or self.hidden.device, **options,
         )  # fmt: skip
 
     def assert_matches_reference(self, **options):

@@ -7,6 +7,7 @@ import torch
 
 import samebits
 from attention_cases import FLOAT8, poisoned
+from host_calls import unwritten
 from samebits import reference
 from support import NAN, assert_accurate, assert_same_bits, bits, ints
 
@@ -67,6 +68,12 @@ class MlaCase:
         buffers = {"out": torch.full((*rows, self["value_dim"]), NAN, dtype=self.dtype), "lse": torch.full(rows, NAN)}
         return samebits.mla_attention(**buffers | self.arguments | extra, return_lse=True)
 
+    def call(self):
+        """The wrapper's arguments, for `run_on`."""
+        rows = self["q"].shape[:-1]
+        outputs = {"out": unwritten((*rows, self["value_dim"]), self.dtype), "lse": unwritten(rows)}
+        return outputs | self.arguments | {"return_lse": True}
+
     def exact(self, round_cache=False):
         """With `round_cache`, of the keys as torch would hold them: dequantised to the result's dtype."""
         arguments = {name: value for name, value in self.arguments.items() if name != "lanes"}
@@ -76,13 +83,13 @@ class MlaCase:
                 arguments[names[0]] = values.to(self.dtype)
         return reference.mla_attention(**arguments | {"q": self["q"].double()}, return_lse=True)
 
-    def plan(self, **options):
+    def plan(self, device=None, **options):
         _, heads, rows, head_dim = self["q"].shape
         widths = [self[name].shape[2] for name in ("indices", "extra_indices") if name in self.arguments]
         return samebits.plan_mla_attention(
             len(self["seq_lens"]), rows, heads, 0, head_dim=head_dim, value_dim=self["value_dim"], dtype=self.dtype,
             ragged="row_offsets" in self.arguments, topk=max(widths, default=None), lanes=self.arguments.get("lanes"),
-            device=self["q"].device, **options,
+            device=device or self["q"].device, **options,
         )  # fmt: skip
 
     def ways(self):
@@ -188,12 +195,14 @@ def sparse_case(dtype, batch, topk, rows=1, heads=16, form="plain", columns=(512
     return case.changed(**as_extra(cache), extra_indices=random_indices(case, cache, 37, extra[1]))
 
 
-def check_accuracy(case):
+def check_accuracy(case, result=None, device=None):
     """Holds a 16-bit result to the correctly rounded one over keys in that type, which no op of torch's can beat."""
-    (out, lse), (exact, _), (rounded, rounded_lse) = case.run(), case.exact(), case.exact(round_cache=True)
+    out, lse = result or case.run()
+    (exact, exact_lse), (rounded, rounded_lse) = case.exact(), case.exact(round_cache=True)
     assert_accurate(out, exact, rounded.to(out.dtype))
     lse_error = {torch.float32: 2e-5, torch.float16: 6e-4, torch.bfloat16: 4e-3}[out.dtype]
-    want_lse = rounded_lse if out.is_cuda else case.exact()[1]  # the CPU does not round what it widens
+    on_gpu = (device or out.device).type == "cuda"
+    want_lse = rounded_lse if on_gpu else exact_lse  # the CPU does not round what it widens
     torch.testing.assert_close(lse.double(), want_lse, atol=lse_error, rtol=1e-6)
 
 

@@ -1,0 +1,80 @@
+"""Runs a call whose tensors were made on the CPU on either backend.
+
+Tensors travel as copies of their whole storage. So strides and alignment arrive as they were, the bytes round a view
+serve as canaries, and the only kernels that a GPU runs are ours.
+"""
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import samebits
+from samebits.decoder.state import round_ops
+from support import bits
+
+CPU = torch.device("cpu")
+
+
+def unwritten(shape, dtype=torch.float32):
+    """Stands for an output that is allocated on the device and never initialised."""
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def surrounded(tensor, shape, strides, offset):
+    """The same values under these strides, in a buffer whose other bytes are 0xFF: NaN, or -1."""
+    span = offset + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True)) + 1 + offset
+    buffer = torch.full((span * tensor.element_size(),), 0xFF, dtype=torch.uint8)
+    view = buffer.view(tensor.dtype).as_strided(shape, strides, offset)
+    if not tensor.is_meta:
+        bits(view).copy_(bits(tensor))
+    return view
+
+
+def _storage_bytes(tensor):
+    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+
+def _copied(tensor, device):
+    if tensor.is_meta:
+        return torch.empty_like(tensor, device=device)
+    storage = _storage_bytes(tensor).to(device, copy=True, non_blocking=device.type == "cuda").untyped_storage()
+    view = torch.empty(0, dtype=tensor.dtype, device=device)
+    return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _function_and_written(op):
+    function, ops = (getattr(samebits, op), torch.ops.samebits) if op in samebits.__all__ else (None, round_ops)
+    overload = getattr(ops, op).default
+    written = {each.name for each in overload._schema.arguments if each.alias_info and each.alias_info.is_write}
+    return function or overload, written | {"out"}
+
+
+def written_names(op):
+    return _function_and_written(op)[1]
+
+
+def _tensors(value):
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def run_on(device, op, arguments, watch_inputs=False):
+    """Returns what the op wrote, less its workspace, in the arguments' order. `arguments` stay as they are.
+
+    Asserts that the op changed no byte round a tensor that it writes, and with `watch_inputs` no byte of an input.
+    """
+    function, written = _function_and_written(op)
+    there = tree_map_only(torch.Tensor, lambda tensor: _copied(tensor, device), arguments)
+    function(**there)
+    results = []
+    for name, value in arguments.items():
+        if name not in written and not watch_inputs:
+            continue
+        for before, used in zip(_tensors(value), _tensors(there[name]), strict=True):
+            after = _copied(used, CPU)
+            if name in written and name != "workspace":
+                results.append(after.clone())
+            if before.is_meta:
+                continue
+            if name in written:
+                bits(after).copy_(bits(before))
+            assert torch.equal(_storage_bytes(after), _storage_bytes(before)), f"{op} made a stray write near {name}"
+    return results

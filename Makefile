@@ -5,12 +5,14 @@ TORCH ?= torch>=2.10
 # A second torch, under which install-matrix runs its wheel again.
 OTHER_TORCH ?=
 PYTEST_ARGS ?=
+# Some of memcheck, racecheck, initcheck and synccheck, for sanitize-gpu. None means all.
+SANITIZER_TOOLS ?=
 
 BIN := .venv/bin
 NATIVE := $(shell find csrc -type f)
 FORMATTED := $(NATIVE) $(wildcard examples/cpp/*.cpp)
 
-.PHONY: build demo test cpp-example install-matrix sanitize lint format clean
+.PHONY: build demo test cpp-example install-matrix sanitize sanitize-gpu lint format clean
 
 $(BIN)/.tools:
 	$(PYTHON) -m venv .venv
@@ -55,6 +57,9 @@ sanitize: build
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 PYTHONPATH=$(abspath $(SANITIZED))/python \
 	  pytest --capture=sys -m 'not real_model' $(PYTEST_ARGS)
+
+sanitize-gpu: build
+	PYTHON=$(BIN)/python tests/sanitize_gpu.sh $(SANITIZER_TOOLS) $(PYTEST_ARGS)
 
 lint: build
 	$(BIN)/ruff check .

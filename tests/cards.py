@@ -1,14 +1,25 @@
-"""Devices to plan for."""
+"""Devices to plan for. `shared_bytes` is the most that one block may ask for, which the compute capability fixes."""
 
 from samebits import DeviceFacts
 
-H100 = DeviceFacts()
-CARDS = {
-    "A100": DeviceFacts(sm=80, sm_count=108, shared_bytes=163 << 10),
-    "RTX 3090": DeviceFacts(sm=86, sm_count=82, shared_bytes=99 << 10),
-    "L4": DeviceFacts(sm=89, sm_count=58, shared_bytes=99 << 10),
+
+def card(name, sm, sm_count, shared_kb, l2_mb):
+    return DeviceFacts(name=name, sm=sm, sm_count=sm_count, shared_bytes=shared_kb << 10, l2_bytes=l2_mb << 20)
+
+
+def changed(facts, **changes):
+    names = ("name", "sm", "sm_count", "shared_bytes", "l2_bytes", "bytes_per_second", "architectures")
+    return DeviceFacts(**{name: getattr(facts, name) for name in names} | changes)
+
+
+T4 = card("T4", 75, 40, 64, 4)  # too old
+H100 = card("H100", 90, 132, 227, 50)
+GPUS = {
+    "A100": card("A100", 80, 108, 163, 40),
+    "RTX 3090": card("RTX 3090", 86, 82, 99, 6),
+    "L4": card("L4", 89, 58, 99, 48),
     "H100": H100,
-    "B200": DeviceFacts(sm=100, sm_count=148, shared_bytes=227 << 10),
-    "RTX 5090": DeviceFacts(sm=120, sm_count=170, shared_bytes=99 << 10),
-    "CPU": "cpu",
+    "B200": card("B200", 100, 148, 227, 126),
+    "RTX 5090": card("RTX 5090", 120, 170, 99, 96),
 }
+CARDS = GPUS | {"CPU": "cpu"}

@@ -8,13 +8,15 @@ import pytest
 import torch
 
 import samebits
+from cards import GPUS, H100, changed
 from head_support import FORMS, integer_head, ladder
 from samebits import DeviceFacts, plan_candidate_head, reference
 from support import misaligned
 
-H100 = DeviceFacts()
-A100 = DeviceFacts(sm=80, sm_count=108, shared_bytes=163 << 10, l2_bytes=40 << 20)
-SMALL = DeviceFacts(sm=86, sm_count=28, shared_bytes=99 << 10, l2_bytes=3 << 20)
+DEVICES = GPUS | {
+    "few SMs": changed(GPUS["RTX 3090"], sm_count=28, l2_bytes=3 << 20),
+    "many SMs": changed(GPUS["B200"], sm_count=300),
+}
 LLAMA = (4096, 128_256, 256, 64)
 
 
@@ -27,7 +29,7 @@ def test_workspace_is_small_and_stops_growing_at_64_rows(shape):
     assert [bucket.rows for bucket in plans[-1].buckets] == [8, 16, 32, 64]
 
 
-@pytest.mark.parametrize("facts", [H100, A100, SMALL, DeviceFacts(sm=100, sm_count=300)], ids=lambda facts: facts.sm)
+@pytest.mark.parametrize("facts", DEVICES.values(), ids=list(DEVICES))
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("shape", [LLAMA, (16, 1, 16, 1), (8192, 1 << 20, None, 256), (576, 49_152, 144, 256)])
 def test_every_plan_fits_its_device(facts, form, shape):
@@ -69,7 +71,7 @@ def test_l2_decides_the_pilot_and_the_eviction_policy():
 
 
 @pytest.mark.parametrize(
-    ("facts", "modern"), [(H100, True), (A100, False), (DeviceFacts(architectures="8.0+PTX"), False)]
+    ("facts", "modern"), [(H100, True), (GPUS["A100"], False), (DeviceFacts(architectures="8.0+PTX"), False)]
 )
 def test_dependent_launch_and_clusters_need_sm90_code(facts, modern):
     plan = plan_candidate_head(64, *LLAMA, device=facts)

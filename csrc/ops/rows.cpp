@@ -1,5 +1,6 @@
 #include "samebits/rows.h"
 
+#include <cfloat>
 #include <cmath>
 
 #include "ops/call.h"
@@ -13,6 +14,9 @@ namespace {
 
 // A row is a block on the GPU, and a grid has fewer than 2^31.
 constexpr int kMaxRows = INT32_MAX;
+
+// The kernels take options as float32, where a large double would be infinite.
+bool fits_float(double value) { return std::abs(value) <= FLT_MAX; }
 
 void check_ids(const Call& call, const Tensor& ids, const EmbedParams& p) {
   ValueCheck check(call);
@@ -40,8 +44,8 @@ void run_rmsnorm(const char* op, const Context& context, const Tensor& out, cons
 }  // namespace
 
 void check_norm_options(const Call& call, double eps, double weight_offset) {
-  call.require(std::isfinite(eps) && eps >= 0, "eps needs to be finite and not negative, got ", eps);
-  call.require(std::isfinite(weight_offset), "weight_offset needs to be finite, got ", weight_offset);
+  call.require(fits_float(eps) && eps >= 0, "eps needs to be finite and not negative, got ", eps);
+  call.require(fits_float(weight_offset), "weight_offset needs to be finite, got ", weight_offset);
 }
 
 RopeParams check_rope(Call& call, const char* name, const Tensor& out, const Tensor& x, const Tensor& positions,
@@ -55,7 +59,7 @@ RopeParams check_rope(Call& call, const char* name, const Tensor& out, const Ten
   const int pairs = call.at_most("inv_freq's length", inv_freq.size(0), head_dim / 2);
   call.output("out", out).like(x);
   call.allow_in_place(out);
-  call.require(std::isfinite(attention_factor), "attention_factor needs to be finite, got ", attention_factor);
+  call.require(fits_float(attention_factor), "attention_factor needs to be finite, got ", attention_factor);
   return {x.dtype,
           head_rows_of(out),
           head_rows_of(x),

@@ -1,4 +1,4 @@
-"""Bad calls: each raises an error that names the argument, and writes nothing."""
+"""The messages of bad calls, and bad values on the device. test_bad_arguments.py goes through every argument."""
 
 import re
 
@@ -281,21 +281,6 @@ def test_overlap_is_judged_byte_by_byte():
                 samebits.linear(views[0], table.expand(2, 2).clone(), out=views[1])
         else:
             samebits.linear(views[0], table.expand(2, 2).clone(), out=views[1])
-
-
-@pytest.mark.parametrize(
-    ("op", "name"),
-    [("attention", "v_cache"), ("kv_write", "k"), ("linear", "bias"), ("embed", "table"), ("rmsnorm", "weight"),
-     ("add_rmsnorm", "x"), ("gated_silu", "up"), ("rope", "x"), ("merge_attention", "out"), ("kv_accept", "k_cache"),
-     ("sample", "logits"), ("log_probs", "logits"), ("rope_kv_write", "q")],
-)  # fmt: skip
-def test_gradients_never_vanish_silently(op, name):
-    arguments = good_arguments(op)
-    arguments[name].requires_grad_()
-    with pytest.raises(RuntimeError, match=f"{op}: {name} requires grad"):
-        getattr(samebits, op)(**arguments)
-    with torch.no_grad():
-        getattr(samebits, op)(**arguments)
 
 
 def test_wrapper_only_refusals():

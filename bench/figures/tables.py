@@ -167,6 +167,18 @@ def host_time() -> str:
 
 
 @published
+def scaling() -> str:
+    results = load("scaling")
+    lines = (
+        {"Op": f"`{row['op']}`", "Grown": row["grown"], **counts(row, "batch", "keys", "vocabulary"),
+         "Time": row.show("us"), "Time's growth": row.show("time_ratio"),
+         "Memory, kB": row.show("extra_kb", 2), "Memory's growth": row.show("memory_ratio")}
+        for row in results.rows
+    )  # fmt: skip
+    return table(lines, source("scaling.py", results))
+
+
+@published
 def candidate_head() -> str:
     def line(row: Row) -> Cells:
         return {

@@ -129,7 +129,7 @@ def linear(dtype, rows, outputs, inputs, device, layout=None):
         weight = torch.randn(8 * outputs + inputs).to(dtype).as_strided((outputs, inputs), (8, 1))
     else:
         weight = torch.randn(outputs, inputs).to(dtype)
-    if layout == "misaligned":
+    if layout in ("misaligned", "large"):
         x = misaligned(x)
     if layout == "batched":  # two strides are beyond the Hopper kernel's tensor copies
         x = x.view(2, -1, inputs).transpose(0, 1)
@@ -138,9 +138,16 @@ def linear(dtype, rows, outputs, inputs, device, layout=None):
 
 
 def add_linear():
-    few_rows = [(3, 41, 2056, None), (13, 41, 1027, None), (1, 1793, 16384, "large"), (9, 1793, 16384, "large")]
+    few_rows = [
+        (3, 41, 2056, "misaligned"),
+        (13, 41, 1027, None),
+        (2, 41, 7240, None),
+        (13, 8501, 72, None),
+        (1, 1793, 16384, "large"),
+        (9, 1793, 16384, "large"),
+    ]
     many_rows = [(20, 8443, 72, "misaligned"), (20, 8443, 200, "batched"), (70, 16891, 72, "batched")]
-    tile_widths = [(70, outputs, 72, None) for outputs in (1101, 2201, 3201, 4301, 8501)]
+    tile_widths = [(70, outputs, 72, None) for outputs in (1101, 3201, 4301, 8501)]
     wgmma = [(20, 41, 2056, None), *tile_widths, (200, 2101, 72, None), (20, 25401, 8, None)]
     for (name, dtype), (*sizes, layout) in itertools.product(HALVES.items(), few_rows + many_rows + wgmma):
         add(f"linear-{name}-{'x'.join(map(str, sizes))}-{layout or 'plain'}", linear, dtype, *sizes, layout=layout)

@@ -94,7 +94,6 @@ class Call {
 
   const Context& context() const { return context_; }
   const DeviceFacts& facts() const { return target_->facts; }
-  const DeviceCode& code() const { return target_->code; }
 
   // Checks that no output overlaps another argument, then runs the kernel unless every output is empty.
   template <class Params>
@@ -103,7 +102,9 @@ class Call {
     if (!has_work()) return;
     if (device_.is_cuda()) {
       if constexpr (kBuiltWithCuda) {
-        launch(cuda::Backend{context_.stream, device_.index, facts().sm_count, target_->code.sm >= 90}, params);
+        const DeviceCode& code = target_->code;
+        launch(cuda::Backend{context_.stream, device_.index, facts().sm_count, code.sm >= 90, code.has_wgmma()},
+               params);
       }
     } else if (const cpu::Isa isa = cpu_isa(); isa == cpu::Isa::kPortable) {
       launch(cpu::Backend<cpu::Isa::kPortable>{context_}, params);

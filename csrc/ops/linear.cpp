@@ -27,7 +27,6 @@ void linear(const Context& context, const Tensor& out, const Tensor& x, const Te
   p.inputs = call.at_most("x's width", x.size(-1), kMaxExtent);
   p.aligned = rows_are_whole_pieces(x) && rows_are_whole_pieces(weight);
   p.constant_weight = constant_weight;
-  p.has_wgmma = call.code().has_wgmma();
   call.run(p);
 }
 

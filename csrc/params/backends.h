@@ -15,6 +15,7 @@ struct Backend {
   int device;
   int sm_count;
   bool dependent_launch;  // the code that will run was compiled for SM90 or later
+  bool has_wgmma;         // the device is Hopper, and the build holds the files named *_sm90a.cu
 };
 
 // The runtime calls that host code needs.

@@ -14,7 +14,6 @@ struct LinearParams {
   int rows, outputs, inputs;
   bool aligned;  // every row of x and of weight starts and ends on a multiple of 16 bytes
   bool constant_weight;
-  bool has_wgmma;  // both the device and the build
 
   template <class T>
   SAMEBITS_INLINE const T* weight_row(int output) const {

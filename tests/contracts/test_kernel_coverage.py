@@ -11,7 +11,7 @@ from host_calls import run_on
 from kernel_calls import CALLS
 from op_calls import OP_NAMES
 
-HOPPER_ONLY = re.compile("prefill_kernel|wgmma_kernel|WgmmaProducts")
+HOPPER_ONLY = re.compile("prefill_kernel|resident_kernel|wgmma_kernel|WgmmaProducts")
 
 
 def short(name):

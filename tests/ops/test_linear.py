@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -55,6 +57,22 @@ def test_every_tile_shape_has_the_same_bits(cuda, dtype, outputs):
         want = padded.clone()
         want[:rows, :outputs] = pieces[:rows]
         samebits.linear(x[:rows], weight, bias, constant_weight=rows % 2 == 0, out=padded[:rows, :outputs])
+        assert_same_bits(padded, want, f"with {rows} rows")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 8), (41, 9000), (2100, 1096), (9001, 200), (20_011, 2504)])
+def test_both_few_row_kernels_have_the_same_bits(cuda, dtype, outputs, inputs):
+    """A misaligned x takes the portable one. Hopper's own wraps its rings and takes several passes at these sizes."""
+    x, weight, bias = operands(dtype, 16, outputs, inputs)
+    x *= torch.randn(x.shape).mul(2).exp().clamp(max=30)
+    portable = samebits.linear(misaligned(x), weight, bias)
+    check_accuracy(portable, x, weight, bias)
+    for rows, constant_weight in itertools.product((1, 3, 8, 9, 16), (False, True)):
+        padded = torch.full((rows + 1, outputs + rows % 3), NAN, dtype=dtype)
+        want = padded.clone()
+        want[:rows, :outputs] = portable[:rows]
+        samebits.linear(x[:rows], weight, bias, constant_weight=constant_weight, out=padded[:rows, :outputs])
         assert_same_bits(padded, want, f"with {rows} rows")
 
 

@@ -35,13 +35,14 @@ SAMEBITS_DEVICE void wait_for_value(const int* flag, int value) {
   } while (seen != value);
 }
 
-// __syncthreads_or(), for warps that may reach it from different places in the code.
+// __syncthreads_or(), for warps that may reach it from different places in the code. It takes barrier 2, with a count:
+// synccheck holds every warp to one place at barrier 0.
 SAMEBITS_DEVICE bool any_in_block(bool vote) {
   int any;
   asm volatile(
-      "{ .reg .pred vote, any; setp.ne.b32 vote, %1, 0; barrier.red.or.pred any, 0, vote; selp.b32 %0, 1, 0, any; }"
+      "{ .reg .pred vote, any; setp.ne.b32 vote, %1, 0; barrier.red.or.pred any, 2, %2, vote; selp.b32 %0, 1, 0, any; }"
       : "=r"(any)
-      : "r"(static_cast<int>(vote))
+      : "r"(static_cast<int>(vote)), "r"(blockDim.x)
       : "memory");
   return any;
 }
@@ -56,9 +57,6 @@ struct MBarrier {
   SAMEBITS_DEVICE uint32_t address() const { return shared_address(this); }
   SAMEBITS_DEVICE void init(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
-  }
-  SAMEBITS_DEVICE void arrive() {
-    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address()) : "memory");
   }
   // Without a branch, which could make the compiler take the code after it for divergent.
   SAMEBITS_DEVICE void arrive_if(bool wanted) {
@@ -80,6 +78,15 @@ struct MBarrier {
   // Keeps the phase open until this thread's asynchronous copies so far have landed. It is not an arrival.
   SAMEBITS_DEVICE void expect_copies() {
     asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+  // Whether wait() would return at once.
+  SAMEBITS_DEVICE bool has_ended(uint32_t parity) const {
+    int ended;
+    asm volatile("{ .reg .pred ended; mbarrier.test_wait.parity.shared.b64 ended, [%1], %2; selp.b32 %0, 1, 0, ended; }"
+                 : "=r"(ended)
+                 : "r"(address()), "r"(parity)
+                 : "memory");
+    return ended;
   }
   // Waits for the end of the latest phase with this parity. On a fresh barrier, parity 1 has ended.
   SAMEBITS_DEVICE void wait(uint32_t parity) const {

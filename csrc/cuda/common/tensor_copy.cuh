@@ -74,6 +74,9 @@ SAMEBITS_DEVICE void copy_box_to_cluster(uint32_t target, MBarrier& barrier, con
       "r"(page) : "memory");
 }
 
+// Fetches the description itself, for which the first copy would otherwise wait.
+SAMEBITS_DEVICE void prefetch_map(const CUtensorMap& map) { SAMEBITS_SM90_ASM("prefetch.tensormap [%0];" ::"l"(&map)); }
+
 SAMEBITS_DEVICE void prefetch_box(const CUtensorMap& map, int byte, int row, int head, int page) {
   SAMEBITS_SM90_ASM("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(byte),
                     "r"(row), "r"(head), "r"(page));

@@ -1,47 +1,18 @@
-// linear for decode and verify passes, where the time is the weights' trip from memory.
+// linear for decode and verify passes on any GPU and in any layout, where the time is the weights' trip from memory.
 //
 // A block owns 16 outputs (the tensor core's long side) and up to 16 rows. Each of its 8 warps owns one slice of the
 // input axis and streams it through a private ring of stages, so the loop has no block-wide barrier. linear.cuh has
 // the order of sums.
-#include "cuda/common/staging.cuh"
-#include "cuda/linear/linear.cuh"
+#include "cuda/linear/row_copier.cuh"
 
 namespace samebits::cuda {
 namespace {
 
 constexpr int kOutputs = 16;
 constexpr int kThreads = kMaxSlices * kWarp;
-constexpr int kChunkBytes = 2 * kInputChunk;
 
 // A stage is a chunk of each weight row, then a chunk of each row of x that exists.
 SAMEBITS_INLINE int stage_bytes(int rows) { return (kOutputs + rows) * kChunkBytes; }
-
-// One warp's loads of up to kRows rows: a lane copies the same piece of every fourth row.
-template <int kRows>
-struct RowCopier {
-  const char* sources[kRows / 4];  // null past the last row
-
-  template <class RowAt>
-  SAMEBITS_DEVICE RowCopier(int count, RowAt row_at) {
-#pragma unroll
-    for (int i = 0; i < kRows / 4; ++i) {
-      const int row = 4 * i + lane_id() / 8;
-      sources[i] = row < count ? reinterpret_cast<const char*>(row_at(row)) : nullptr;
-    }
-  }
-
-  SAMEBITS_DEVICE void copy_chunk(const LinearParams& p, uint32_t target, int chunk, uint64_t policy) const {
-    const int piece = lane_id() % 8, offset = chunk * kChunkBytes + piece * 16,
-              bytes = piece_bytes(2 * p.inputs, offset);
-    copy_pieces<half, kRows / 4>(
-        p.aligned,
-        [&](int i) {
-          return Piece{target + swizzled<kChunkBytes>(4 * i + lane_id() / 8, piece), sources[i] + offset,
-                       sources[i] ? bytes : -1};
-        },
-        policy);
-  }
-};
 
 // Rows and outputs past the edge read the last real one; their results are never stored.
 template <class T, int kRowFragments>
@@ -80,10 +51,12 @@ __global__ void __launch_bounds__(kThreads)
   const RowCopier<kOutputs> weights(outputs, [&](int i) { return p.weight_row<T>(first_output + i); });
   const RowCopier<kRows> x(rows, [&](int i) { return p.x.row<T>(first_row + i); });
   const auto load_weights = [&](int chunk, uint32_t stage) {
-    if (chunk < chunks) weights.copy_chunk(p, stage, first_chunk + chunk, read_policy(row_tiles == 1));
+    if (chunk < chunks)
+      weights.copy_chunk(p.inputs, p.aligned, stage, first_chunk + chunk, read_policy(row_tiles == 1));
   };
   const auto load_x = [&](int chunk, uint32_t stage) {
-    if (chunk < chunks) x.copy_chunk(p, stage + kOutputs * kChunkBytes, first_chunk + chunk, read_policy(false));
+    if (chunk < chunks)
+      x.copy_chunk(p.inputs, p.aligned, stage + kOutputs * kChunkBytes, first_chunk + chunk, read_policy(false));
     commit_copies();
   };
 

@@ -5,7 +5,7 @@ namespace samebits::cuda {
 
 void launch(const Backend& backend, const LinearParams& p) {
   if (p.dtype == DType::kFloat32) return launch_float32(backend, p);
-  if (p.rows > kFewRows && p.has_wgmma && launch_wgmma(backend, p)) return;
+  if (backend.has_wgmma && (p.rows <= kFewRows ? launch_resident(backend, p) : launch_wgmma(backend, p))) return;
   // The many-row kernel has one block walk the whole input axis, so it needs enough blocks to fill the device.
   const int64_t tiles = int64_t{ceil_div(p.outputs, kManyRowsOutputs)} * ceil_div(p.rows, 64);
   if (p.rows > kFewRows && 2 * tiles >= backend.sm_count) return launch_many_rows(backend, p);

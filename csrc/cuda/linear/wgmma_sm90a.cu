@@ -1,9 +1,9 @@
 // linear on Hopper, above 16 rows.
 //
-// A block stays on its SM and takes one tile after another: 64 or 128 rows, by 16 to 192 outputs. One warp copies the
-// weights into a ring and another copies x; a warp group multiplies each 64 rows. A narrow tile keeps every SM busy
-// without cutting the input axis between blocks, but then x is most of what a block reads. So the two blocks of a
-// cluster take the same rows, and each fetches half of x for both. linear.cuh has the order of sums.
+// A block stays on its SM and takes one tile after another: 64 or 128 rows, by 32 to 192 outputs. One warp copies the
+// weights into a ring and another copies x; a warp group multiplies each 64 rows. L2 cannot feed every block on its
+// own, so the two blocks of a cluster take the same rows or the same outputs, whichever are the more, and each fetches
+// half of those for both. linear.cuh has the order of sums.
 #include "cuda/common/cluster.cuh"
 #include "cuda/common/reduce.cuh"
 #include "cuda/common/wgmma.cuh"
@@ -12,9 +12,9 @@
 namespace samebits::cuda {
 namespace {
 
-constexpr int kChunkBytes = 2 * kInputChunk, kGroupRows = 64, kMaxGroups = 2, kClusterBlocks = 2;
+constexpr int kGroupRows = 64, kMaxGroups = 2, kClusterBlocks = 2;
 constexpr int kHeaderBytes = 1024, kRingBytes = 224 * 1024, kMaxStages = 24;
-constexpr int kBandRowTiles = 16;  // the row tiles that run side by side, and so share weights through L2
+constexpr int kBandRowTiles = 8;  // the clusters' row tiles that run side by side, and so share weights through L2
 // A multiplying thread holds up to two sets of 96 accumulators. Together these fit the SM's 65,536.
 constexpr int kComputeRegisters = 232, kLoaderRegisters = 40;
 
@@ -22,18 +22,26 @@ struct Tiling {
   int groups, outputs;          // of a block
   int row_tiles, output_tiles;  // of a cluster
   int stages;
+  bool shares_weights;  // and not x
 
   static Tiling of(const LinearParams& p, int groups, int outputs) {
-    Tiling t{groups, outputs, ceil_div(p.rows, groups * kGroupRows), ceil_div(p.outputs, kClusterBlocks * outputs), 0};
+    Tiling t{groups, outputs, ceil_div(p.rows, groups * kGroupRows), ceil_div(p.outputs, outputs), 0, false};
+    t.shares_weights = outputs > t.rows() && t.row_tiles % kClusterBlocks == 0;
+    int& shared_tiles = t.shares_weights ? t.row_tiles : t.output_tiles;
+    shared_tiles = ceil_div(shared_tiles, +kClusterBlocks);
     t.stages = lesser(kRingBytes / t.stage_bytes(), kMaxStages);
     return t;
   }
   SAMEBITS_INLINE int rows() const { return groups * kGroupRows; }
+  SAMEBITS_INLINE int x_box_rows() const { return shares_weights ? rows() : rows() / kClusterBlocks; }
+  SAMEBITS_INLINE int weight_box_rows() const { return shares_weights ? outputs / kClusterBlocks : outputs; }
   SAMEBITS_INLINE int stage_bytes() const { return (rows() + outputs) * kChunkBytes; }  // x, then the weights
 
   // A chunk's time is that of its trips through shared memory, at a row a cycle: in once, and out to each group.
+  // A call that leaves half of the SMs to the next one, whose weights then load meanwhile, gains about a fifth.
   int64_t cycles_a_chunk(int clusters) const {
-    return ceil_div<int64_t>(int64_t{row_tiles} * output_tiles, clusters) * (2 * rows() + (1 + groups) * outputs);
+    const int64_t tiles = int64_t{row_tiles} * output_tiles, cycles = 2 * rows() + (1 + groups) * outputs;
+    return 2 * tiles <= clusters ? cycles * 4 / 5 : ceil_div<int64_t>(tiles, clusters) * cycles;
   }
 
   // Calls body(first row, first output) for each of this block's tiles.
@@ -42,8 +50,10 @@ struct Tiling {
     const int band_tiles = kBandRowTiles * output_tiles;
     for (int tile = blockIdx.x / kClusterBlocks; tile < row_tiles * output_tiles; tile += gridDim.x / kClusterBlocks) {
       const int top = tile / band_tiles * kBandRowTiles, height = lesser(row_tiles - top, +kBandRowTiles);
-      const int place = tile % band_tiles, column = place / height * kClusterBlocks + blockIdx.x % kClusterBlocks;
-      body((top + place % height) * rows(), column * outputs);
+      const int place = tile % band_tiles, member = blockIdx.x % kClusterBlocks;
+      int row = top + place % height, column = place / height;
+      shares_weights ? row = row* kClusterBlocks + member : column = column * kClusterBlocks + member;
+      body(row * rows(), column * outputs);
     }
   }
 };
@@ -59,39 +69,38 @@ struct alignas(kHeaderBytes) Ring : RingBarriers<kMaxStages> {
   }
 };
 
-// Calls copy(stage, its barrier, first byte, first row, first output) in one lane, once `bytes` may land there.
-template <class Copy>
-SAMEBITS_DEVICE void fill_ring(const LinearParams& p, const Tiling& tiling, Ring& ring, int bytes, Copy copy) {
+// One warp's copies of the weights, or of x.
+template <bool kWeights>
+SAMEBITS_DEVICE void fill_ring(const LinearParams& p, const Tiling& tiling, const CUtensorMap& map, Ring& ring) {
+  const bool is_shared = tiling.shares_weights == kWeights;
+  const int rows = kWeights ? tiling.outputs : tiling.rows();
+  const int own = is_shared ? blockIdx.x % kClusterBlocks * (rows / kClusterBlocks) : 0;
+  const int offset = ((kWeights ? tiling.rows() : 0) + own) * kChunkBytes;
+  const uint64_t policy = read_policy(kWeights && tiling.row_tiles == 1);
   RingCursor at;
   tiling.for_each_tile([&](int first_row, int first_output) {
+    const int first = (kWeights ? first_output : first_row) + own;
+    const auto copy_chunks = [&](auto copy) {
 #pragma unroll 1
-    for (int byte = 0; byte < 2 * p.inputs; byte += kChunkBytes, at.advance(tiling.stages)) {
-      ring.wait_until_empty(at);
-      if (!elect_one_lane()) continue;
-      arrive_expecting(ring.filled[at.stage], bytes);
-      copy(ring.stage(tiling, at), ring.filled[at.stage], byte, first_row, first_output);
+      for (int byte = 0; byte < 2 * p.inputs; byte += kChunkBytes, at.advance(tiling.stages)) {
+        ring.wait_until_empty(at);
+        if (!elect_one_lane()) continue;
+        arrive_expecting(ring.filled[at.stage], rows * kChunkBytes);
+        copy(ring.stage(tiling, at) + offset, ring.filled[at.stage], byte);
+      }
+    };
+    if (is_shared) {
+      copy_chunks([&](uint32_t target, MBarrier& filled, int byte) {
+        copy_box_to_cluster<kClusterBlocks>(target, filled, map, byte, first, 0, 0);
+      });
+    } else {
+      copy_chunks([&](uint32_t target, MBarrier& filled, int byte) {
+        copy_box(target, filled, policy, map, byte, first, 0, 0);
+      });
     }
   });
   // The block must outlive the other one's last arrivals at its barriers.
   for (int i = 0; i < tiling.stages; ++i, at.advance(tiling.stages)) ring.wait_until_empty(at);
-}
-
-SAMEBITS_DEVICE void load_weights(const LinearParams& p, const Tiling& tiling, const CUtensorMap& map, Ring& ring) {
-  const uint64_t policy = read_policy(tiling.row_tiles == 1);
-  if (!p.constant_weight) wait_for_earlier_kernels();
-  fill_ring(p, tiling, ring, tiling.outputs * kChunkBytes,
-            [&](uint32_t stage, MBarrier& filled, int byte, int, int first_output) {
-              copy_box(stage + tiling.rows() * kChunkBytes, filled, policy, map, byte, first_output, 0, 0);
-            });
-}
-
-SAMEBITS_DEVICE void load_x(const LinearParams& p, const Tiling& tiling, const CUtensorMap& map, Ring& ring) {
-  const int own = blockIdx.x % kClusterBlocks * (tiling.rows() / kClusterBlocks);
-  wait_for_earlier_kernels();
-  fill_ring(p, tiling, ring, tiling.rows() * kChunkBytes,
-            [&](uint32_t stage, MBarrier& filled, int byte, int first_row, int) {
-              copy_box_to_cluster<kClusterBlocks>(stage + own * kChunkBytes, filled, map, byte, first_row + own, 0, 0);
-            });
 }
 
 // Adds the next `chunks` stages, which are one slice, to `totals`.
@@ -158,8 +167,13 @@ __global__ void __launch_bounds__((1 + kMaxGroups) * kWarpGroup, 1)
   const int warp = uniform_warp_id() - 4;  // the loaders' group comes first
   if (warp < 0) {
     lower_register_limit<kLoaderRegisters>();
-    if (warp == -4) load_weights(p, tiling, maps.weight, ring);
-    if (warp == -3) load_x(p, tiling, maps.x, ring);
+    if (warp == -4) {
+      if (!p.constant_weight) wait_for_earlier_kernels();
+      fill_ring<true>(p, tiling, maps.weight, ring);
+    } else if (warp == -3) {
+      wait_for_earlier_kernels();
+      fill_ring<false>(p, tiling, maps.x, ring);
+    }
   } else {
     raise_register_limit<kComputeRegisters>();
     wait_for_earlier_kernels();
@@ -177,19 +191,17 @@ __global__ void __launch_bounds__((1 + kMaxGroups) * kWarpGroup, 1)
 template <int... kOutputs>
 bool launch_best(const Backend& backend, const LinearParams& p) {
   const int clusters = backend.sm_count / kClusterBlocks;
-  Tiling tiling = Tiling::of(p, 1, 16);
+  Tiling tiling = Tiling::of(p, 1, 32);
   for (int groups = 1; groups <= kMaxGroups; ++groups) {
     for (const Tiling other : {Tiling::of(p, groups, kOutputs)...}) {
       if (other.cycles_a_chunk(clusters) < tiling.cycles_a_chunk(clusters)) tiling = other;
     }
   }
-  const auto describe = [&](CUtensorMap& map, const void* data, int rows, int64_t stride, int box_rows) {
-    return describe_rows(backend, map, data, 2 * p.inputs, {{rows, 2 * stride}, {1, 0}, {1, 0}}, kChunkBytes, box_rows);
-  };
   Maps maps;
   const int64_t tiles = int64_t{tiling.row_tiles} * tiling.output_tiles;
-  if (tiles > INT32_MAX / 2 || !describe(maps.x, p.x.data, p.rows, p.x.strides[0], tiling.rows() / kClusterBlocks) ||
-      !describe(maps.weight, p.weight, p.outputs, p.weight_stride, tiling.outputs)) {
+  if (tiles > INT32_MAX / 2 ||
+      !describe_matrix(backend, maps.x, p, p.x.data, p.rows, p.x.strides[0], tiling.x_box_rows()) ||
+      !describe_matrix(backend, maps.weight, p, p.weight, p.outputs, p.weight_stride, tiling.weight_box_rows())) {
     return false;
   }
   const Grid grid{kClusterBlocks * lesser<int64_t>(tiles, clusters), (1 + tiling.groups) * kWarpGroup,
@@ -207,7 +219,7 @@ bool launch_best(const Backend& backend, const LinearParams& p) {
 }  // namespace
 
 bool launch_wgmma(const Backend& backend, const LinearParams& p) {
-  return p.aligned && p.x.dims == 1 && launch_best<16, 32, 48, 64, 128, 192>(backend, p);
+  return p.aligned && p.x.dims == 1 && launch_best<32, 48, 64, 128, 192>(backend, p);
 }
 
 }  // namespace samebits::cuda

@@ -20,6 +20,15 @@ SAMEBITS_INLINE float natural_log(float x) {
   return static_cast<float>(exponent) * 0.693147181f + z * series;
 }
 
+// `bits` is not 0.
+SAMEBITS_INLINE int leading_zeros(uint64_t bits) {
+#if defined(__CUDA_ARCH__)
+  return __clzll(static_cast<long long>(bits));
+#else
+  return __builtin_clzll(bits);
+#endif
+}
+
 // Output `counter` of the SplitMix64 generator that starts from `state`.
 SAMEBITS_INLINE uint64_t splitmix64(uint64_t state, uint64_t counter) {
   uint64_t bits = state + (counter + 1) * 0x9E3779B97F4A7C15;
@@ -45,13 +54,7 @@ struct Gumbel {
   }
 
   // Above value(), and far cheaper: the noise is below -ln(v), and ln(2) is below 0.7.
-  SAMEBITS_INLINE float ceiling() const {
-#if defined(__CUDA_ARCH__)
-    return 0.7f * static_cast<float>(__clzll(static_cast<long long>(bits)) + 1);
-#else
-    return 0.7f * static_cast<float>(__builtin_clzll(bits) + 1);
-#endif
-  }
+  SAMEBITS_INLINE float ceiling() const { return 0.7f * static_cast<float>(leading_zeros(bits) + 1); }
 };
 
 }  // namespace samebits

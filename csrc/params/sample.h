@@ -3,6 +3,7 @@
 // A backend supplies the sweeps, as a type with these members. Each result is a maximum or a sum of integers, so no
 // order of columns, threads or blocks can change it.
 //   Survey survey()                                       every column
+//   Rank bound(int wanted)                                0, or any rank that at least `wanted` ranks reach
 //   Digit find_digit(Digits, int wanted)                  the digit that holds the wanted-th best rank of those counted
 //   uint64_t mass(Scale, Rank floor)                      the sum of weights, over the ranks from `floor` up
 //   Winner race(const Race&, Rank floor)                  the best noisy score, over the same
@@ -27,7 +28,6 @@ struct Ranking {
   int dropped_bits;  // the low bits of a float32 that the logits' type lacks
   int id_bits;
 
-  SAMEBITS_INLINE int bits() const { return 32 - dropped_bits + id_bits; }
   SAMEBITS_INLINE uint32_t id_mask() const { return (uint32_t{1} << id_bits) - 1; }
   SAMEBITS_INLINE Rank rank(float logit, int id) const {
     return Rank{order_of(logit) >> dropped_bits} << id_bits | (~static_cast<uint32_t>(id) & id_mask());
@@ -101,13 +101,15 @@ struct Race {
   uint64_t stream;
   Winner favourite;  // the best logit, which passes every filter: a sweep starts from it
 
-  SAMEBITS_INLINE void enter(Winner& winner, float logit, int id, Rank floor) const {
+  // False for most tokens, and cheap.
+  SAMEBITS_INLINE bool may_beat(const Winner& winner, float logit, int id) const {
     const float score = scale(logit);
-    if (score < least_score) return;
-    const Gumbel noise = Gumbel::of(stream, id);
-    if (score + noise.ceiling() < score_of(winner.noisy)) return;
+    return !(score < least_score) && !(score + Gumbel::of(stream, id).ceiling() < score_of(winner.noisy));
+  }
+  SAMEBITS_INLINE void enter(Winner& winner, float logit, int id, Rank floor) const {
+    if (!may_beat(winner, logit, id)) return;
     const Rank rank = ranking.rank(logit, id);
-    if (rank >= floor) winner.join({candidate_key(score + noise.value(), id), rank});
+    if (rank >= floor) winner.join({candidate_key(scale(logit) + Gumbel::of(stream, id).value(), id), rank});
   }
 };
 
@@ -157,11 +159,11 @@ SAMEBITS_INLINE uint64_t share_of(uint64_t mass, float share) {
   return static_cast<uint64_t>(ceil(static_cast<double>(mass) * share));
 }
 
-// A floor that exactly the best `wanted` ranks reach, or 0 if the row has fewer.
+// A floor that exactly the best `wanted` ranks reach, or 0 if the row has fewer. `best` is the highest rank.
 template <class Sweeps>
-SAMEBITS_INLINE Rank top_k_floor(Sweeps& sweeps, const Ranking& ranking, int wanted) {
-  Rank floor = 0;
-  for (int unknown = ranking.bits(); unknown > 0;) {
+SAMEBITS_INLINE Rank top_k_floor(Sweeps& sweeps, Rank best, int wanted) {
+  Rank floor = sweeps.bound(wanted);
+  for (int unknown = 64 - leading_zeros((best - floor) | 1); unknown > 0;) {
     const int shift = greater(unknown - Digits::kBits, 0);
     const Digit digit = sweeps.find_digit({floor, shift, 1 << (unknown - shift)}, wanted);
     floor += static_cast<Rank>(digit.value) << shift;
@@ -181,17 +183,17 @@ struct SampleParams {
   template <class Sweeps>
   SAMEBITS_INLINE int token(int64_t row, Sweeps& sweeps) const {
     const float heat = temperature.at(row), share = top_p.at(row), ratio = min_p.at(row);
-    const int64_t count = top_k.at(row), seed = seeds.at(row), position = positions.at(row);
+    const int64_t count = top_k.at(row);
     const Survey survey = sweeps.survey();
     if (!survey.usable() || !is_temperature(heat) || !is_top_p(share) || !is_min_p(ratio) || count < 0) return -1;
     const float max = score_of(survey.best);
     const int best = id_of(survey.best);
     if (heat == 0 || max == INFINITY) return best;
 
-    const uint64_t stream = Gumbel::stream(seed, position);
+    const uint64_t stream = Gumbel::stream(seeds.at(row), positions.at(row));
     const Race race{in.ranking, Scale::of(max, heat), natural_log(greater(ratio, FLT_MIN)), stream,
                     Winner{candidate_key(Gumbel::of(stream, best).value(), best), in.ranking.rank(max, best)}};
-    Rank floor = count > 0 && count < in.width ? top_k_floor(sweeps, in.ranking, static_cast<int>(count)) : 0;
+    Rank floor = count > 0 && count < in.width ? top_k_floor(sweeps, race.favourite.rank, static_cast<int>(count)) : 0;
 
     // top-p needs no edge. If the tokens above the winner already hold its share, then the winner and all below it are
     // out, and the race is run again among the rest, with the same noise. That takes about 1 - ln(top_p) races.

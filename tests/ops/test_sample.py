@@ -43,6 +43,26 @@ def test_matches_the_reference(device, dtype, width, ties):
         assert_same_bits(samebits.sample(logits, seeds, positions, **options), want, f"with {options}")
 
 
+@pytest.mark.parametrize("rows", [2, 70])
+@pytest.mark.parametrize("kind", ["sorted", "one block", "masked", "flat"])
+def test_top_k_of_logits_that_are_not_spread_out(device, kind, rows):
+    """A GPU bounds top-k's edge by its threads' maxima, and gathers what passes. These make that bound useless."""
+    logits = torch.randn(20_000)
+    if kind == "sorted":
+        logits = logits.sort().values
+    elif kind == "one block":
+        logits[:3000] += 9
+    elif kind == "masked":
+        logits[torch.rand(len(logits)) > 0.003] = -INF
+    else:
+        logits = logits.clamp(max=0.5)
+    logits, (seeds, positions) = logits.bfloat16().expand(rows, -1), keys(rows)
+    for top_k in (1, 40, 600, 5000):
+        options = {"temperature": 2.0, "top_k": top_k, "top_p": 0.95}
+        want = reference.sample(logits[:2], seeds[:2], positions[:2], **options)
+        assert_same_bits(samebits.sample(logits, seeds, positions, **options)[:2], want, f"with {options}")
+
+
 def test_the_generator_is_splitmix64():
     assert _splitmix64(torch.tensor(0), torch.arange(2)).tolist() == [0xE220A8397B1DCDAF - 2**64, 0x6E789E6AA1B965F4]
 

@@ -25,6 +25,8 @@ class RowSweeps {
     return survey;
   }
 
+  Rank bound(int) const { return 0; }
+
   Digit find_digit(const Digits& digits, int wanted) const {
     int counts[Digits::kMost] = {};
     sweep(ranking_.least_logit(digits.floor), [&](float logit, int id) {

@@ -163,6 +163,13 @@ SAMEBITS_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uin
 #undef SAMEBITS_MMA
 }
 
+// NaN if either is.
+SAMEBITS_DEVICE float max_or_nan(float a, float b) {
+  float max;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(max) : "f"(a), "f"(b));
+  return max;
+}
+
 // Within 2 units in the last place, and exactly 1 at 0.
 SAMEBITS_DEVICE float exp2_approx(float x) {
   float y;

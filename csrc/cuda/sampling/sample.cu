@@ -1,15 +1,15 @@
-// sample and log_probs. A team of up to 8 blocks owns one row, whose 16-byte chunks are dealt round-robin to its
-// threads. params/sample.h has the steps; these are the sweeps. Each reads the row again, from the cache, and ends with
-// every thread of the team holding the same result, so all take the same branches.
+// sample and log_probs. A team of up to 8 blocks owns one row. params/sample.h has the steps; these are the sweeps.
+// Each ends with every thread of the team holding the same result, so all take the same branches. top-k first narrows
+// the row to a few hundred survivors, and the sweeps after it read only those.
 #include "cuda/common/launch.cuh"
 #include "cuda/common/reduce.cuh"
-#include "cuda/sampling/team.cuh"
+#include "cuda/sampling/own_columns.cuh"
 #include "params/sample.h"
 
 namespace samebits::cuda {
 namespace {
 
-constexpr int kMaxThreads = 768;            // 80 registers each; with 64, sample spills
+constexpr int kMaxThreads = 512;            // 128 registers each; with 80, sample spills
 constexpr int kMinThreads = Digits::kMost;  // a thread for each digit
 
 struct Mass {
@@ -18,13 +18,26 @@ struct Mass {
   SAMEBITS_DEVICE void join(const Mass& other) { total += other.total; }
 };
 
+// The least of the joined ranks. It is held inverted, so that zeros are the identity.
+struct Bound {
+  uint64_t inverted;
+
+  SAMEBITS_DEVICE void join(const Bound& other) { inverted = greater(inverted, other.inverted); }
+};
+
 struct Shared {
   JoinSpace<Survey> survey;
+  JoinSpace<Bound> bound;
   JoinSpace<Mass> mass;
   JoinSpace<Winner> winner;
   int counts[2][Digits::kMost];  // by turns, like JoinSpace::block
   int warp_counts[Digits::kMost / kWarp];
   Digit digit;
+  struct {
+    float logit;
+    int id;
+  } survivors[kMaxThreads];
+  int survivor_count;
   uint32_t sink;
 };
 
@@ -32,19 +45,34 @@ template <class T>
 class RowSweeps {
  public:
   SAMEBITS_DEVICE RowSweeps(const LogitRows& in, int64_t row, const Team& team, Shared& shared)
-      : logits_(in.logits.row<T>(row)),
+      : columns_(in.logits.row<T>(row), in.width, team),
         ids_(in.token_ids.of(row)),
         ranking_(in.ranking),
-        width_(in.width),
         team_(team),
         shared_(shared) {}
 
-  SAMEBITS_DEVICE float logit(int64_t column) const { return widen(logits_[column]); }
+  SAMEBITS_DEVICE float logit(int64_t column) const { return columns_.logit(column); }
 
   SAMEBITS_DEVICE Survey survey() {
+    if (!ids_.data) own_max_ = columns_.max();
+    const float max = warp_max(own_max_);
     Survey survey{};
-    sweep(-INFINITY, [&](float logit, int id) { survey.add(logit, id); });
+    sweep(max < INFINITY ? max : -INFINITY, [&](float logit, int id) { survey.add(logit, id); });
     return join_team(team_, shared_.survey, next_turn(), survey);
+  }
+
+  // Cuts the team into `wanted` or more groups of lanes. Each group has a logit at or above the least of their maxima.
+  SAMEBITS_DEVICE Rank bound(int wanted) {
+    const int threads = team_.blocks * blockDim.x;
+    if (ids_.data || wanted > threads) return 0;
+    float max = own_max_;
+    for (int gap = 1; gap < kWarp && 2 * gap * wanted <= threads; gap *= 2)
+      max = fmaxf(max, __shfl_xor_sync(kFullMask, max, gap));
+    const Rank rank = max > -INFINITY ? ranking_.rank(max, 0) - ranking_.id_mask() : 0;
+    if (threadIdx.x == 0) shared_.survivor_count = 0;
+    const Rank bound = ~join_team(team_, shared_.bound, next_turn(), Bound{~rank}).inverted;
+    if (bound != 0) gather_survivors(ranking_.least_logit(bound));
+    return bound;
   }
 
   SAMEBITS_DEVICE Digit find_digit(const Digits& digits, int wanted) {
@@ -80,57 +108,61 @@ class RowSweeps {
 
   SAMEBITS_DEVICE uint64_t mass(const Scale& scale, Rank floor) {
     Mass mass{};
-    sweep(ranking_.least_logit(floor), [&](float logit, int id) {
-      if (floor == 0 || ranking_.rank(logit, id) >= floor)
-        mass.total += __float2ull_rz(exp2_approx(scale(logit) * kLog2E) * kWeightOfOne);
-    });
+    const auto add = [&](float logit, int id) {
+      const uint64_t weight = __float2ull_rz(exp2_approx(scale(logit) * kLog2E) * kWeightOfOne);
+      mass.total += floor == 0 || ranking_.rank(logit, id) >= floor ? weight : 0;
+    };
+    ids_.data || survivors_ >= 0 ? sweep(ranking_.least_logit(floor), add) : columns_.for_each(add);
     return join_team(team_, shared_.mass, next_turn(), mass).total;
   }
 
   SAMEBITS_DEVICE Winner race(const Race& race, Rank floor) {
     Winner winner = race.favourite;
-    sweep(ranking_.least_logit(floor), [&](float logit, int id) { race.enter(winner, logit, id, floor); });
+    sweep(
+        ranking_.least_logit(floor), [&](float logit, int id) { return race.may_beat(winner, logit, id); },
+        [&](float logit, int id) { race.enter(winner, logit, id, floor); });
     return join_team(team_, shared_.winner, next_turn(), winner);
   }
 
  private:
   SAMEBITS_DEVICE int next_turn() { return turn_ ^= 1; }
 
-  // Calls body(logit, id) for this thread's columns, less those whose logit is below `least`. The loops stay rolled:
-  // a thread has about 20 columns, so unrolled code would be fetched to run once.
+  // If this block's columns from `least` up are few enough, deals them out, one to a thread, for all later sweeps.
+  SAMEBITS_DEVICE void gather_survivors(float least) {
+    sweep(least, [&](float logit, int id) {
+      if (const int place = atomicAdd(&shared_.survivor_count, 1); place < kMaxThreads)
+        shared_.survivors[place] = {logit, id};
+    });
+    __syncthreads();
+    if (shared_.survivor_count <= blockDim.x) survivors_ = shared_.survivor_count;
+  }
+
   template <class Body>
   SAMEBITS_DEVICE void sweep(float least, Body body) const {
-    constexpr int kStep = 16 / sizeof(T), kPerWord = 4 / sizeof(T);
-    struct Word {
-      T values[kPerWord];
-    };
-    const auto load = [&](int first) { return bit_cast<uint4>(Chunk<T>::load(logits_ + first, width_ - first)); };
-    const int stride = team_.blocks * blockDim.x * kStep;
-    int first = (team_.member * blockDim.x + threadIdx.x) * kStep;
-    uint4 next = load(first);
-#pragma unroll 1
-    for (; first < width_; first += stride) {
-      uint4 words = next;
-      next = load(first + stride);
-#pragma unroll 1
-      for (int column = first; column < first + kStep; column += kPerWord) {
-        const Word word = bit_cast<Word>(words.x);
-        words = {words.y, words.z, words.w, 0};
-#pragma unroll
-        for (int i = 0; i < kPerWord; ++i) {
-          if (column + i < width_) ids_.visit(widen(word.values[i]), column + i, least, body);
-        }
-      }
+    sweep(least, [](float, int) { return true; }, body);
+  }
+
+  // Calls body(logit, id) for this thread's columns. It may leave out those whose logit is below `least`, and those for
+  // which matters(logit, id) is false.
+  template <class Filter, class Body>
+  SAMEBITS_DEVICE void sweep(float least, Filter matters, Body body) const {
+    if (survivors_ >= 0) {
+      if (threadIdx.x < survivors_) body(shared_.survivors[threadIdx.x].logit, shared_.survivors[threadIdx.x].id);
+    } else if (!(own_max_ < least)) {
+      columns_.for_each_chosen(
+          [&](float logit, int column) { return !(logit < least) && (ids_.data || matters(logit, column)); },
+          [&](float logit, int column) { ids_.visit(logit, column, least, body); });
     }
   }
 
-  const T* logits_;
+  OwnColumns<T> columns_;
   ColumnIds ids_;
   Ranking ranking_;
-  int width_;
   Team team_;
   Shared& shared_;
   int turn_ = 0;
+  int survivors_ = -1;        // negative until they are gathered
+  float own_max_ = INFINITY;  // of this thread's columns, or NaN; unknown with token_ids, which may be padding
 };
 
 template <class T, class Params>

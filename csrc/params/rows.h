@@ -47,8 +47,8 @@ struct RopeParams {
   SAMEBITS_INLINE int first_column(int pair) const { return interleaved ? 2 * pair : pair; }
   SAMEBITS_INLINE int second_column(int pair) const { return interleaved ? 2 * pair + 1 : pair + pairs; }
   // The angle in whole turns. In float32 it would be off by up to 0.004 radians at position 131,072.
-  SAMEBITS_INLINE double turns(int64_t position, int pair) const {
-    return static_cast<double>(position) * inv_freq[pair] * 0.15915494309189535;
+  SAMEBITS_INLINE static double turns(int64_t position, float inv_freq) {
+    return static_cast<double>(position) * inv_freq * 0.15915494309189535;
   }
 };
 

@@ -133,6 +133,16 @@ struct Positions {
     return static_cast<int64_t>(static_cast<uint64_t>(values.at(sequence)) + row_in_sequence);  // garbage may wrap
   }
   SAMEBITS_INLINE int64_t at(int64_t batch, int64_t row) const { return at(batch, row, batch, row); }
+
+  // at(batch, row) in two steps, so that other loads can start between them.
+  SAMEBITS_INLINE IndexWords fetch(int64_t batch, int64_t row) const {
+    return values.words_at(batch, per_row ? row : 0);
+  }
+  SAMEBITS_INLINE int64_t from(IndexWords fetched, int64_t row) const {
+    const uint64_t value = values.wide ? uint64_t{fetched.high} << 32 | fetched.low
+                                       : static_cast<uint64_t>(static_cast<int32_t>(fetched.low));
+    return static_cast<int64_t>(per_row ? value : value + row);
+  }
 };
 
 }  // namespace samebits

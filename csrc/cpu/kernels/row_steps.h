@@ -58,7 +58,7 @@ void rope_token(const RopeParams& p, int64_t batch, int64_t row) {
     const int count = lesser(p.pairs - pair, kVec);
     float sines[kVec] = {}, cosines[kVec] = {};
     for (int i = 0; i < count; ++i) {
-      const SinCos angle = sincos_of_turns(p.turns(position, pair + i));
+      const SinCos angle = sincos_of_turns(RopeParams::turns(position, p.inv_freq[pair + i]));
       sines[i] = angle.sin * p.attention_factor;
       cosines[i] = angle.cos * p.attention_factor;
     }

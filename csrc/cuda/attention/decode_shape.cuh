@@ -45,7 +45,7 @@ struct alignas(1024) DecodeShared : PanelMemory<S, DecodeShared<S>> {
   } rows[S::kRows];
   float slopes[S::kRows];
   PassRecord pass;
-  WorkItem guess;
+  alignas(16) WorkItem guess;  // or a wide read of it would take in the end of `pass`, which racecheck reports
 };
 
 }  // namespace samebits::cuda

@@ -36,10 +36,19 @@ SAMEBITS_DEVICE void normalize_head(const RopeKvWriteParams& p, HeadPart<T>& par
   }
 }
 
+// A lane's next two frequencies, which are all that it has for a head of 128.
+struct Frequencies {
+  float next, after;
+
+  SAMEBITS_DEVICE static float load(const RopeParams& p, int pair) { return pair < p.pairs ? p.inv_freq[pair] : 0; }
+};
+
 template <class T>
-SAMEBITS_DEVICE void turn_head(const RopeParams& p, int64_t position, T* head) {
+SAMEBITS_DEVICE void turn_head(const RopeParams& p, int64_t position, Frequencies frequencies, T* head) {
+#pragma unroll 1
   for (int pair = lane_id(); pair < p.pairs; pair += kWarp) {
-    const Rotation rotation = Rotation::of(p, position, pair);
+    const Rotation rotation = Rotation::of(p, position, frequencies.next);
+    frequencies = {frequencies.after, Frequencies::load(p, pair + 2 * kWarp)};
     T &first = head[p.first_column(pair)], &second = head[p.second_column(pair)];
     const float a = widen(first), b = widen(second);
     first = narrow<T>(rotation.first(a, b));
@@ -63,10 +72,12 @@ __global__ void __launch_bounds__(kWarps* kWarp) rope_kv_write_kernel(const __gr
   take_turn();
   if (batch >= p.write.batch) return;
 
+  // Every load starts before any is used: one after another, they would be most of the kernel's time.
+  const Frequencies frequencies{Frequencies::load(p.rope, lane_id()), Frequencies::load(p.rope, lane_id() + kWarp)};
+  const IndexWords position = p.rope.positions.fetch(batch, row);
   HeadPart<T> part, weight = {};
   load_head<T>(part, source, width);
   if (weights) load_head<T>(weight, weights, width);
-  const int64_t position = p.rope.positions.at(batch, row);
   const Place place = is_q ? Place{} : p.write.destination(batch, row);
   if (!is_q && place.page < 0) return;
 
@@ -75,7 +86,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) rope_kv_write_kernel(const __gr
   for (int c = 0; c < kChunks; ++c) held[warp_id()][c * kWarp + lane_id()] = part[c];
   T* values = reinterpret_cast<T*>(held[warp_id()]);
   __syncwarp();
-  if (!is_v) turn_head(p.rope, position, values);
+  if (!is_v) turn_head(p.rope, p.rope.positions.from(position, row), frequencies, values);
   __syncwarp();
   if (is_q) {
     copy_row(p.rope.out.row<T>(batch, head, row), values, width);
@@ -88,9 +99,9 @@ __global__ void __launch_bounds__(kWarps* kWarp) rope_kv_write_kernel(const __gr
 
 void launch(const Backend& backend, const RopeKvWriteParams& p) {
   const int64_t tasks = int64_t{p.write.batch} * p.write.rows * (p.rope.heads + 2 * p.write.cache.heads.value);
+  const Grid grid{ceil_div<int64_t>(tasks, kWarps), kWarps * kWarp, 0, Carveout::kLargest};
   with_element(p.rope.dtype, [&](auto element) {
-    launch_kernel<rope_kv_write_kernel<decltype(element)>>("rope_kv_write", backend,
-                                                           {ceil_div<int64_t>(tasks, kWarps), kWarps * kWarp}, p);
+    launch_kernel<rope_kv_write_kernel<decltype(element)>>("rope_kv_write", backend, grid, p);
   });
 }
 

@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(kThreads)
 void launch(const Backend& backend, const GatedSiluParams& p) {
   with_element(p.dtype, [&](auto element) {
     const int64_t blocks_per_row = ceil_div<int64_t>(p.width * sizeof element, kThreads * 16);
-    launch_kernel<gated_silu_kernel<decltype(element)>>("gated_silu", backend, {p.rows * blocks_per_row, kThreads}, p,
+    const Grid grid{p.rows * blocks_per_row, kThreads, 0, Carveout::kLargest};
+    launch_kernel<gated_silu_kernel<decltype(element)>>("gated_silu", backend, grid, p,
                                                         static_cast<unsigned>(blocks_per_row));
   });
 }

@@ -31,7 +31,11 @@ __global__ void __launch_bounds__(kMaxThreads) rmsnorm_kernel(const __grid_const
   T* residual = p.residual.data ? p.residual.row<T>(blockIdx.x) : nullptr;
   T* out = p.out.row<T>(blockIdx.x);
   const int first = threadIdx.x * kColumns, step = blockDim.x * kColumns;
-  take_turn();
+  __shared__ uint32_t sink;
+  let_next_kernel_start();
+  if (first < p.width) prefetch_line(weights + first);  // in a model, all else that it reads is in L2
+  touch_arguments(p, sink);
+  wait_for_earlier_kernels();
 
   // The first chunk stays in registers, so a row of up to 4,096 makes one trip to memory.
   Columns<T> weight = Columns<T>::load(weights + first, p.width - first);
@@ -57,7 +61,7 @@ __global__ void __launch_bounds__(kMaxThreads) rmsnorm_kernel(const __grid_const
 void launch(const Backend& backend, const RmsnormParams& p) {
   const int threads = round_up(clamp_to_int(ceil_div<int64_t>(p.width, kColumns), 1, kMaxThreads), kWarp);
   with_element(p.dtype, [&](auto element) {
-    launch_kernel<rmsnorm_kernel<decltype(element)>>("rmsnorm", backend, {p.rows, threads}, p);
+    launch_kernel<rmsnorm_kernel<decltype(element)>>("rmsnorm", backend, {p.rows, threads, 0, Carveout::kLargest}, p);
   });
 }
 

@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
       a[h] = h < heads ? widen(x[h * p.x.head_stride + first]) : 0;
       b[h] = h < heads ? widen(x[h * p.x.head_stride + second]) : 0;
     }
-    const Rotation rotation = Rotation::of(p, position, pair);
+    const Rotation rotation = Rotation::of(p, position, p.inv_freq[pair]);
 #pragma unroll
     for (int h = 0; h < kHeadsPerWarp; ++h) {
       if (h >= heads) break;

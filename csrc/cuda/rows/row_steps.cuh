@@ -32,8 +32,8 @@ SAMEBITS_DEVICE void normalize(Columns<T>& values, float root, const Columns<T>&
 struct Rotation {
   float sin, cos;
 
-  SAMEBITS_DEVICE static Rotation of(const RopeParams& p, int64_t position, int pair) {
-    const double turns = p.turns(position, pair);
+  SAMEBITS_DEVICE static Rotation of(const RopeParams& p, int64_t position, float inv_freq) {
+    const double turns = RopeParams::turns(position, inv_freq);
     float sin, cos;
     sincospif(static_cast<float>(2 * (turns - rint(turns))), &sin, &cos);
     return {sin * p.attention_factor, cos * p.attention_factor};

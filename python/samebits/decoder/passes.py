@@ -11,8 +11,8 @@ from samebits._rows import embed
 from samebits.decoder.graphs import Graphs, padded_rows
 from samebits.decoder.model import PassInputs, Transformer
 
-# Prompt rows in one pass: enough to hide the weights' read, few enough to keep the activations small.
-PREFILL_ROWS = 256
+# Prompt rows in one pass: enough to fill a large GPU with tiles, few enough to keep the activations small.
+PREFILL_ROWS = 1024
 
 
 class Segment(NamedTuple):

@@ -32,6 +32,8 @@ def select(logits: Tensor, *, out: RowPick | None = None) -> RowPick:
     if out is None:
         rows = logits.shape[:-1]
         out = RowPick(*[logits.new_empty(size=rows, dtype=dtype) for dtype in _PICK_DTYPES])
+    else:
+        refuse_gradients("select", **dict(zip(RowPick._fields, out, strict=False)))
     ops.select.default(*out, logits)
     return out
 

@@ -266,7 +266,7 @@ def test_a_tensor_on_another_device(cuda, op):
 @pytest.mark.parametrize("op", OP_NAMES)
 def test_a_tensor_that_requires_gradients(op):
     for good, name in tensor_arguments(op):
-        if tensors_in({name: good[name]})[-1].is_floating_point() and name not in samebits.RowPick._fields:
+        if tensors_in({name: good[name]})[-1].is_floating_point():
             spoiled = spoil(good, name, lambda tensor: tensor.clone().requires_grad_())
             assert_refused(op, spoiled, f"{'out' if name == 'log_probs' else name} requires grad", [through_wrapper])
             with torch.no_grad():

@@ -1,5 +1,6 @@
 """Whatever stops the `samebits` command, it ends with a status and at most one line, never with a traceback."""
 
+import importlib.metadata
 import json
 import os
 import re
@@ -215,3 +216,11 @@ def test_a_model_that_emits_random_bytes_cannot_drive_the_terminal(whole, capsys
 def test_errors_that_quote_a_models_files_are_escaped_too(folder, capsys):
     setting(hidden_act="\x1b[2J")(folder / "config.json")
     assert r"hidden_act=\x1b[2J is not supported" in error_of(capsys, generate(folder))
+
+
+def test_ctrl_c_while_torch_is_imported(tmp_path):
+    (tmp_path / "torch.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)\n")
+    (script,) = importlib.metadata.distribution("samebits").entry_points.select(name="samebits")
+    program = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler); import {script.module} as m"
+    result = subprocess.run([sys.executable, "-c", f"{program}; m.{script.attr}()"], cwd=tmp_path, capture_output=True)
+    assert (result.returncode, result.stderr) == (-signal.SIGINT, b"")

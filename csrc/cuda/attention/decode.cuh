@@ -73,13 +73,14 @@ __global__ void __launch_bounds__(S::kThreads, 2)
     write_directory(p, item);
 
     bool guessed_wrong = false;
-    for_each_pass(p, item, first_pass, shared.pass, shared.paths, [&](const Pass& pass) {
+    const auto any = [](bool vote) { return __syncthreads_or(vote); };
+    for_each_pass(p, item, first_pass, shared.pass, shared.paths, any, [&](const Pass& pass) {
       if (side < 0) return DecodeRows<S>(p, shared).run(pass, cursor, stages);
       DecodeLoader<S>(p, maps, pass, shared, side).run(cursor, stages);
       if (early && side == kKeys) guessed_wrong = !(unit_at(p, shared.guess.share.unit, S::kRows) == shared.guess.unit);
       return false;
     });
-    if (!early || !any_in_block(guessed_wrong)) break;
+    if (!early || !any(guessed_wrong)) break;
   }
   clear_unowned_rows<typename S::Element>(p);
 }

@@ -41,10 +41,10 @@ struct PanelRings {
   alignas(16) const char* sources[2][kKeyTile];  // of the tile that each loader is copying by pieces; null for zeros
   uint64_t paths[kMaxTreeNodes];                 // path_mask() of a tree's nodes
 
-  // Each loader lane arrives when its copies have landed, and the warp once more for its plain stores or tensor copies.
+  // Each loader lane arrives for its plain stores or tensor copies, and again when its other copies have landed.
   SAMEBITS_DEVICE void init(int consumer_warps) {
     if (threadIdx.x < 2 * S::kMaxStages)
-      barriers[threadIdx.x % 2].init_stage(threadIdx.x / 2, kWarp + 1, consumer_warps);
+      barriers[threadIdx.x % 2].init_stage(threadIdx.x / 2, 2 * kWarp, consumer_warps * kWarp);
     fence_async_proxy();
     __syncthreads();
   }

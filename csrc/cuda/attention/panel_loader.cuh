@@ -96,6 +96,7 @@ class PanelLoader {
 
   SAMEBITS_DEVICE void copy_boxes(uint32_t target, int panel, MBarrier& filled, uint64_t policy) {
     if (lane_id() == 0) arrive_expecting(filled, S::kPanelBytes);
+    filled.arrive_if(lane_id() != 0);
     for_each_box([&](int key, Place place) {
 #pragma unroll
       for (int slab = 0; slab < S::kSlabs; ++slab) {

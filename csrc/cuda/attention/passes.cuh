@@ -20,22 +20,22 @@ struct PassRecord {
   int first, count;  // the pass's folded rows
 };
 
-// Calls run(pass), first with the pass of all the item's rows. It returns whether the thread stored a NaN. Every thread
-// of the block must get here.
-template <class Run>
+// Calls run(pass), first with the pass of all the item's rows. It returns whether the thread stored a NaN. any(vote) is
+// a barrier of all the threads that get here, and returns whether one of them voted true.
+template <class Any, class Run>
 SAMEBITS_DEVICE void for_each_pass(const AttentionParams& p, const WorkItem& item, Pass pass, PassRecord& record,
-                                   const uint64_t* paths, Run run) {
+                                   const uint64_t* paths, Any any, Run run) {
   if (threadIdx.x == 0) record.item = item;
 
   for (bool alone = false;; alone = true) {
     if (threadIdx.x == 0) record.first = pass.unit.first, record.count = pass.unit.count;
     const bool saw_nan = run(pass);
-    if (!any_in_block(alone || (saw_nan && pass.first_node < pass.last_node))) return;
+    if (!any(alone || (saw_nan && pass.first_node < pass.last_node))) return;
 
     Unit rows = record.item.unit;
     const int end = rows.first + rows.count;
     if (alone) rows.first = record.first + record.count;
-    if (!any_in_block(rows.first < end)) return;  // the barrier also keeps the record until all have read it
+    if (!any(rows.first < end)) return;  // the barrier also keeps the record until all have read it
     rows.count = lesser(p.group - rows.first % p.group, end - rows.first);
     pass = pass_for(p, record.item, rows, paths);
   }

@@ -16,6 +16,7 @@ template <class S>
 struct alignas(1024) PrefillShared : PanelMemory<S, PrefillShared<S>> {
   alignas(128) uint32_t ones[64];
   PassRecord pass;
+  Ballot ballot;
   alignas(1024) char q[kComputeGroups][S::kPanelBytes];  // laid out like a panel of keys
 };
 

@@ -22,6 +22,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<PrefillShared<S>*>(memory);
   if (threadIdx.x < sizeof shared.ones / 4) shared.ones[threadIdx.x] = pack_pair<T>(1, 1);
+  if (threadIdx.x == 0) shared.ballot.init((kComputeWarps + 2) * kWarp);
   shared.init(kComputeWarps);
   take_turn();
   clear_unowned_rows<T>(p);
@@ -31,16 +32,19 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   RingCursor cursor;
   const int warp = uniform_warp_id();
+  const auto any = [&](bool vote) { return shared.ballot.any(vote); };
   if (warp >= kComputeWarps) {
     lower_register_limit<kLoaderRegisters>();
     const int side = warp - kComputeWarps;
-    for_each_pass(p, item, pass_for(p, item, item.unit, nullptr), shared.pass, shared.paths, [&](const Pass& pass) {
-      if (side <= kValues) PanelLoader<S, PrefillShared<S>>(p, maps, pass, shared, side).run(cursor, S::kMaxStages);
-      return false;
-    });
+    if (side > kValues) return;
+    for_each_pass(p, item, pass_for(p, item, item.unit, nullptr), shared.pass, shared.paths, any,
+                  [&](const Pass& pass) {
+                    PanelLoader<S, PrefillShared<S>>(p, maps, pass, shared, side).run(cursor, S::kMaxStages);
+                    return false;
+                  });
   } else {
     raise_register_limit<kComputeRegisters>();
-    for_each_pass(p, item, pass_for(p, item, item.unit, nullptr), shared.pass, shared.paths,
+    for_each_pass(p, item, pass_for(p, item, item.unit, nullptr), shared.pass, shared.paths, any,
                   [&](const Pass& pass) { return PrefillRows<S>(p, shared, warp / 4).run(pass, cursor); });
   }
 }

@@ -35,22 +35,19 @@ SAMEBITS_DEVICE void wait_for_value(const int* flag, int value) {
   } while (seen != value);
 }
 
-// __syncthreads_or(), for warps that may reach it from different places in the code. It takes barrier 2, with a count:
-// synccheck holds every warp to one place at barrier 0.
-SAMEBITS_DEVICE bool any_in_block(bool vote) {
-  int any;
-  asm volatile(
-      "{ .reg .pred vote, any; setp.ne.b32 vote, %1, 0; barrier.red.or.pred any, 2, %2, vote; selp.b32 %0, 1, 0, any; }"
-      : "=r"(any)
-      : "r"(static_cast<int>(vote)), "r"(blockDim.x)
-      : "memory");
-  return any;
-}
-
 // warp_id(), in a form that the compiler knows to be the same across the warp.
 SAMEBITS_DEVICE int uniform_warp_id() { return __shfl_sync(kFullMask, warp_id(), 0); }
 
+#if __CUDA_ARCH__ >= 900
+#define SAMEBITS_POLL "mbarrier.try_wait"
+#else
+#define SAMEBITS_POLL "mbarrier.test_wait"
+#endif
+
 // Lives in shared memory. A phase ends when the expected number of arrivals is reached.
+//
+// racecheck follows a chain of these, but not one with another kind of barrier in it. So a thread that has touched the
+// data arrives for itself, which costs no more than one lane arriving for its warp.
 struct MBarrier {
   uint64_t state;
 
@@ -66,10 +63,10 @@ struct MBarrier {
         "r"(static_cast<int>(wanted))
         : "memory");
   }
-  // One arrival for the whole warp, after everything that its lanes have done.
-  SAMEBITS_DEVICE void arrive_as_warp(int lane = lane_id()) {
+  // One arrival for each lane.
+  SAMEBITS_DEVICE void arrive_as_warp() {
     __syncwarp();
-    arrive_if(lane == 0);
+    arrive_if(true);
   }
   // Arrives once this thread's asynchronous copies so far have landed.
   SAMEBITS_DEVICE void arrive_after_copies() {
@@ -90,19 +87,41 @@ struct MBarrier {
   }
   // Waits for the end of the latest phase with this parity. On a fresh barrier, parity 1 has ended.
   SAMEBITS_DEVICE void wait(uint32_t parity) const {
-#if __CUDA_ARCH__ >= 900
-#define SAMEBITS_POLL "try_wait"
-#else
-#define SAMEBITS_POLL "test_wait"
-#endif
+    asm volatile("{\n.reg .pred ended;\nagain: " SAMEBITS_POLL
+                 ".parity.shared.b64 ended, [%0], %1;\n"
+                 "@!ended bra again;\n}" ::"r"(address()),
+                 "r"(parity)
+                 : "memory");
+  }
+  // Arrives, and waits for the end of that phase.
+  SAMEBITS_DEVICE void meet() {
     asm volatile(
-        "{\n.reg .pred ended;\n"
-        "again: mbarrier." SAMEBITS_POLL
-        ".parity.shared.b64 ended, [%0], %1;\n"
-        "@!ended bra again;\n}" ::"r"(address()),
-        "r"(parity)
+        "{\n.reg .pred ended;\n.reg .b64 phase;\n"
+        "mbarrier.arrive.shared.b64 phase, [%0];\n"
+        "again: " SAMEBITS_POLL
+        ".shared.b64 ended, [%0], phase;\n"
+        "@!ended bra again;\n}" ::"r"(address())
         : "memory");
+  }
+};
 #undef SAMEBITS_POLL
+
+// __syncthreads_or(), for warps that reach it at different places in the code. It lives in shared memory.
+struct Ballot {
+  MBarrier barrier;
+  int yes;
+
+  // By one thread, before a barrier.
+  SAMEBITS_DEVICE void init(int voters) { barrier.init(voters), yes = 0; }
+  // Thread 0 must be a voter.
+  SAMEBITS_DEVICE bool any(bool vote) {
+    if (vote) atomicOr(&yes, 1);
+    barrier.meet();
+    const bool result = __any_sync(kFullMask, yes);  // tells the compiler that it is the same across the warp
+    barrier.meet();
+    if (threadIdx.x == 0) yes = 0;
+    barrier.meet();
+    return result;
   }
 };
 

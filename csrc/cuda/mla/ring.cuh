@@ -41,7 +41,7 @@ struct RingFiller {
     MBarrier& filled = shared.ring.filled[cursor.stage];
     shared.ring.wait_until_empty(cursor);
     write(shared.panel(p, cursor.stage), filled);
-    filled.arrive_as_warp(lane);
+    filled.arrive_as_warp();
     cursor.advance(p.launch.ring_panels);
   }
 };

@@ -171,7 +171,8 @@ class ScoreWarp {
         pieces[i] = {cleaned(pieces[i].x), cleaned(pieces[i].y), cleaned(pieces[i].z), cleaned(pieces[i].w)};
     }
     fence_async_proxy();
-    sync_threads<kThreads>(1);
+    shared_.cleaned.meet();
+    __syncwarp();
   }
 
   // The rounded weights times a column of ones.
@@ -188,7 +189,7 @@ class ScoreWarp {
     handoff.barriers.wait_until_empty(handed_);
     write(handoff);
     if (lane_ == 0) handoff.kind = kind;
-    handoff.barriers.filled[0].arrive_as_warp(lane_);
+    handoff.barriers.filled[0].arrive_as_warp();
     handed_.parity ^= 1;
   }
 

@@ -61,6 +61,7 @@ struct alignas(1024) MlaShared {
   RingBarriers<kMaxRingPanels> ring;
   uint64_t found_keys[kMaxRingPanels];  // of a sparse tile, at its first panel's place
   RingBarriers<2> item_barriers;
+  MBarrier cleaned;  // where the score warps meet after cleaning a tile
   MlaItem items[2];
 
   SAMEBITS_DEVICE static int query_slab_bytes(const MlaParams& p) { return p.rows.launch.row_tile * kSlabRowBytes; }
@@ -71,9 +72,11 @@ struct alignas(1024) MlaShared {
 
   // Every loader fills its part of a panel, and every value warp empties it.
   SAMEBITS_DEVICE void init() {
-    if (threadIdx.x < kMaxRingPanels) ring.init_stage(threadIdx.x, S::kRowWarps, kValueGroups * S::kRowWarps);
-    if (threadIdx.x < S::kRowWarps) handoffs[threadIdx.x].barriers.init_stage(0, 1, kValueGroups);
-    if (threadIdx.x < 2) item_barriers.init_stage(threadIdx.x, 1, 2 * S::kRowWarps);
+    constexpr int kRole = S::kRowWarps * kWarp;
+    if (threadIdx.x < kMaxRingPanels) ring.init_stage(threadIdx.x, kRole, kValueGroups * kRole);
+    if (threadIdx.x < S::kRowWarps) handoffs[threadIdx.x].barriers.init_stage(0, kWarp, kValueGroups * kWarp);
+    if (threadIdx.x < 2) item_barriers.init_stage(threadIdx.x, kWarp, 2 * kRole);
+    if (threadIdx.x == 0) cleaned.init(kRole);
     fence_async_proxy();
     __syncthreads();
   }

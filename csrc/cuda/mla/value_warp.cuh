@@ -23,7 +23,7 @@ class ValueWarp {
       }
       if (handoff_.kind == Handoff::kStop) return;
       if (handoff_.count > 0) end_chain(values);
-      handoff_.barriers.emptied[0].arrive_as_warp(lane_);
+      handoff_.barriers.emptied[0].arrive_as_warp();
     }
   }
 
@@ -40,7 +40,7 @@ class ValueWarp {
       const uint4 words = handoff_.weights[step][lane_];
       memcpy(weights[step], &words, sizeof words);
     }
-    handoff_.barriers.emptied[0].arrive_as_warp(lane_);
+    handoff_.barriers.emptied[0].arrive_as_warp();
     // Multiplying by 1 changes no bit, so it does not matter that the other rows decide.
     if (__any_sync(kFullMask, rescale.x != 1 || rescale.y != 1)) {
 #pragma unroll
@@ -54,7 +54,7 @@ class ValueWarp {
     Products::accumulate(values, weights, p_, warp_, slab_address, [&](int own) {
 #pragma unroll
       for (int panel = 0; panel < S::kPanels; ++panel) {
-        if (own == S::last_own_slab(panel)) shared_.ring.emptied[ring_place(p_, place, panel)].arrive_as_warp(lane_);
+        if (own == S::last_own_slab(panel)) shared_.ring.emptied[ring_place(p_, place, panel)].arrive_as_warp();
       }
     });
   }

@@ -11,7 +11,7 @@ namespace {
 
 constexpr double kLatencyUs = 8.3;
 // One block's time for a tile of 576 columns, by MlaKernel; what each row adds; and what gathering float8 keys adds.
-constexpr double kTileUs[] = {1.7, 1.3, 1.2}, kTileUsPerRow = 0.0116, kFloat8TileUs = 3.14;
+constexpr double kTileUs[] = {1.7, 1.3, 1.2}, kTileUsPerRow = 0.0116, kFloat8TileUs = 2.0;
 // A fold; and the balanced schedule's handing of a unit's total from block to block, which goes one chain at a time.
 constexpr double kFoldUsPerRow = 0.066, kRelayUsPerRow = 0.0875;
 constexpr double kCpuFlopsPerUs = 0.1e6;

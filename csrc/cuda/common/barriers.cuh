@@ -72,10 +72,6 @@ struct MBarrier {
   SAMEBITS_DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
   }
-  // Keeps the phase open until this thread's asynchronous copies so far have landed. It is not an arrival.
-  SAMEBITS_DEVICE void expect_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
-  }
   // Whether wait() would return at once.
   SAMEBITS_DEVICE bool has_ended(uint32_t parity) const {
     int ended;
@@ -133,6 +129,12 @@ struct RingCursor {
   SAMEBITS_DEVICE void advance(int stages) {
     if (++stage < stages) return;
     stage = 0;
+    parity ^= 1;
+  }
+  // By at most a whole turn.
+  SAMEBITS_DEVICE void advance(int stages, int steps) {
+    if ((stage += steps) < stages) return;
+    stage -= stages;
     parity ^= 1;
   }
 };

@@ -39,8 +39,12 @@ SAMEBITS_DEVICE uint32_t pack_pair(float low, float high) {
 // Bytes kLow and kHigh of four float8 values as a pair of a 16-bit type, exactly.
 template <class T, int kLow, int kHigh>
 SAMEBITS_DEVICE uint32_t widen_float8_pair(uint32_t bytes) {
-  const uint32_t two_bytes = kHigh == kLow + 1 ? bytes >> 8 * kLow : __byte_perm(bytes, 0, kHigh << 4 | kLow);
-  const half2 pair = __nv_cvt_fp8x2_to_halfraw2(static_cast<__nv_fp8x2_storage_t>(two_bytes), __NV_E4M3);
+  static_assert(kHigh == kLow + 1 ? kLow % 2 == 0 : kHigh == kLow + 2);
+  // The conversion can read either half of a register, but only this form of the split is folded into it.
+  const uint32_t paired = kHigh == kLow + 1 ? bytes : __byte_perm(bytes, 0, 0x3120);
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(paired));
+  const half2 pair = __nv_cvt_fp8x2_to_halfraw2(halves[kLow > 0], __NV_E4M3);
   if constexpr (std::is_same_v<T, half>) return bit_cast<uint32_t>(pair);
   const float2 wide = __half22float2(pair);
   return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);  // 4 significant bits: nothing to round

@@ -50,6 +50,8 @@ SAMEBITS_DEVICE void load_by_boxes(RingFiller<S>& ring, const LatentMaps& maps, 
       });
       continue;
     }
+    // A panel is a third of each key. Where memory is the limit, it is 4% quicker when asked for all three at once.
+    if (p.rows.launch.row_tile <= 2 * kWarpRows) ring.shared.ring.wait_until_empty(ring.last_panel(ring.cursor));
 #pragma unroll
     for (int panel = 0; panel < S::kPanels; ++panel) {
       ring.fill_panel([&](uint32_t target, MBarrier& filled) {

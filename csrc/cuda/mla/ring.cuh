@@ -34,15 +34,41 @@ struct RingFiller {
   RingCursor cursor = {};
 
   SAMEBITS_DEVICE int first_key() const { return loader * kWarpKeys; }
+  SAMEBITS_DEVICE bool has_rotary() const { return p.key_dim > S::kValueSlabs * kSlabColumns; }
+
+  // Of the tile that begins at `first`. Panels are emptied in order.
+  SAMEBITS_DEVICE RingCursor last_panel(RingCursor first) const {
+    first.advance(p.launch.ring_panels, S::kPanels - 1);
+    return first;
+  }
+  SAMEBITS_DEVICE bool has_room_for_tile(RingCursor first) const {
+    const RingCursor last = last_panel(first);
+    return __all_sync(kFullMask, shared.ring.emptied[last.stage].has_ended(last.parity ^ 1));
+  }
 
   // Waits for the next panel's place, and calls write(its address, its barrier).
-  template <class Write>
+  template <bool kWaitsForCopies = false, class Write>
   SAMEBITS_DEVICE void fill_panel(Write write) {
-    MBarrier& filled = shared.ring.filled[cursor.stage];
     shared.ring.wait_until_empty(cursor);
-    write(shared.panel(p, cursor.stage), filled);
+    write(shared.panel(p, cursor.stage), shared.ring.filled[cursor.stage]);
+    finish_panel<kWaitsForCopies>();
+  }
+  // Each lane arrives twice, so that the second time can be when its asynchronous copies have landed.
+  template <bool kWaitsForCopies = false>
+  SAMEBITS_DEVICE void finish_panel() {
+    MBarrier& filled = shared.ring.filled[cursor.stage];
     filled.arrive_as_warp();
+    kWaitsForCopies ? filled.arrive_after_copies() : filled.arrive_if(true);
     cursor.advance(p.launch.ring_panels);
+  }
+
+  // For a tile's panel at `address`: content(slab's address, its index in the tile), and rotary(slab's address).
+  template <class Content, class Rotary>
+  SAMEBITS_DEVICE void for_each_slab(int panel, uint32_t address, Content content, Rotary rotary) const {
+#pragma unroll
+    for (int slab = panel * kPanelSlabs; slab < lesser((panel + 1) * kPanelSlabs, +S::kValueSlabs); ++slab)
+      content(address + slab % kPanelSlabs * kLatentSlabBytes, slab);
+    if (panel == S::kPanels - 1 && has_rotary()) rotary(address + S::kValueSlabs % kPanelSlabs * kLatentSlabBytes);
   }
 };
 

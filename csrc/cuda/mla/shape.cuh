@@ -73,7 +73,7 @@ struct alignas(1024) MlaShared {
   // Every loader fills its part of a panel, and every value warp empties it.
   SAMEBITS_DEVICE void init() {
     constexpr int kRole = S::kRowWarps * kWarp;
-    if (threadIdx.x < kMaxRingPanels) ring.init_stage(threadIdx.x, kRole, kValueGroups * kRole);
+    if (threadIdx.x < kMaxRingPanels) ring.init_stage(threadIdx.x, 2 * kRole, kValueGroups * kRole);
     if (threadIdx.x < S::kRowWarps) handoffs[threadIdx.x].barriers.init_stage(0, kWarp, kValueGroups * kWarp);
     if (threadIdx.x < 2) item_barriers.init_stage(threadIdx.x, kWarp, 2 * kRole);
     if (threadIdx.x == 0) cleaned.init(kRole);

@@ -43,10 +43,6 @@ void* current_cuda_stream(int device) {
 Tensor view(TorchTensor tensor) {
   Tensor result;
   const auto sizes = tensor.sizes(), strides = tensor.strides();
-  if (sizes.size() > kMaxRank) {
-    throw Error("samebits: a tensor needs at most " + std::to_string(kMaxRank) + " dimensions, got " +
-                std::to_string(sizes.size()));
-  }
   if (tensor.is_cuda()) {
     result.device = {Device::Type::kCuda, tensor.get_device_index()};
   } else if (!tensor.is_cpu()) {
@@ -55,8 +51,9 @@ Tensor view(TorchTensor tensor) {
   result.data = tensor.data_ptr();
   result.dtype = dtype_of(tensor);
   result.rank = static_cast<int>(sizes.size());
-  std::copy(sizes.begin(), sizes.end(), result.sizes);
-  std::copy(strides.begin(), strides.end(), result.strides);
+  const int held = std::min(result.rank, kMaxRank);  // the op refuses more, by the argument's name
+  std::copy_n(sizes.begin(), held, result.sizes);
+  std::copy_n(strides.begin(), held, result.strides);
   return result;
 }
 

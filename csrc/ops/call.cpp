@@ -104,6 +104,7 @@ Call::Call(const char* op, const Context& context, const char* lead_name, const 
 const Argument& Call::declare(const char* name, const Tensor* tensor, bool written) {
   require(count_ < kMaxArguments, "too many tensor arguments");
   if (tensor) {
+    require(tensor->rank <= kMaxRank, name, " needs at most ", kMaxRank, " dimensions, got ", tensor->rank);
     require(tensor->device == device_, name, " needs to be on ", device_, " like ", lead_name_, ", got ",
             tensor->device);
     require(!written || !overlaps_itself(*tensor), name, " is written, so it needs strides that do not overlap");

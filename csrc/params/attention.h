@@ -18,7 +18,6 @@ inline constexpr int kCpuRowTile = 32;
 inline constexpr int kPrefillRowTile = 128;
 // The least that the decode kernel runs in: what SM86, SM89 and SM120 allow a block.
 inline constexpr int kAttentionSharedBytes = 99 * 1024;
-inline constexpr float kLog2e = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
 
 // Head sizes are padded with zeros to one of 64, 128, 256 and 512 on the GPU.
 SAMEBITS_INLINE constexpr int head_bucket(int head_dim) {

@@ -18,7 +18,7 @@
 namespace samebits {
 
 // A weight is exp(score) in fixed point, so at most 2^40, and a row's sum fits 64 bits.
-inline constexpr float kWeightOfOne = 0x1p40f, kLog2E = 1.44269504f;
+inline constexpr float kWeightOfOne = 0x1p40f;
 inline constexpr int kMaxSampleWidth = 1 << 23;
 
 // A logit's significant bits, then its id's, inverted: the better token has the higher rank.

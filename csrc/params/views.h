@@ -13,6 +13,8 @@
 
 namespace samebits {
 
+inline constexpr float kLog2e = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
+
 template <class T>
 SAMEBITS_INLINE constexpr T lesser(T a, T b) {
   return b < a ? b : a;

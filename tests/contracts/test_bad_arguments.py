@@ -134,7 +134,7 @@ def is_written(op, name):
 
 
 def wrapper_name(name):
-    return "kernel" if name == "kernel_name" else name if name == "row_offsets" else name.removeprefix("row_")
+    return "kernel" if name == "kernel_name" else name if "row_offsets" in name else name.removeprefix("row_")
 
 
 def through_op(op, arguments):
@@ -217,6 +217,14 @@ def test_a_tensor_of_the_wrong_kind(device, op, spoiler):
             continue  # one element is a scale for all
         any_rank = "dimension" in spoiler and ((op, name) in ANY_RANK or name == "logits")
         assert_refused(op, spoil(good, name, SPOILERS[spoiler]), "needs" if any_rank else name)
+
+
+@pytest.mark.parametrize("op", OP_NAMES)
+@pytest.mark.parametrize("rank", [9, 60])
+def test_too_many_dimensions(device, op, rank):
+    for good, name in tensor_arguments(op):
+        spoiled = spoil(good, name, lambda tensor: tensor[(None,) * (rank - tensor.ndim)])
+        assert_refused(op, spoiled, f"{name} needs at most 8 dimensions, got {rank}", [through_op])
 
 
 @pytest.mark.parametrize("op", OP_NAMES)

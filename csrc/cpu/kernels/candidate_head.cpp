@@ -14,8 +14,6 @@
 namespace samebits::cpu {
 namespace {
 
-constexpr float kLog2e = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
-
 static_assert(kCpuHeadSlice == kSlice && kLastBucket <= kRowBlock);
 
 template <class T>

@@ -23,7 +23,7 @@ void gated_silu_row(const GatedSiluParams& p, int64_t row) {
   T* out = p.out.row<T>(row);
   for (int64_t i = 0, left = p.width; left > 0; i += kVec, left -= kVec) {
     const Vec gate = load_first(gates + i, left);
-    const Vec silu = gate / (splat(1) + exp2(gate * splat(-1.4426950408889634f)));
+    const Vec silu = gate / (splat(1) + exp2(gate * splat(-kLog2e)));
     store_first(out + i, silu * load_first(ups + i, left), left);
   }
 }

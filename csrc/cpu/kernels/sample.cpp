@@ -44,7 +44,7 @@ class RowSweeps {
     sweep_vecs(least, [&](const Vec& values, int first, int count) {
       float logits[kVec], weights[kVec];
       spill(logits, values);
-      spill(weights, exp2((values - splat(scale.max)) * splat(scale.factor) * splat(kLog2E)) * splat(kWeightOfOne));
+      spill(weights, exp2((values - splat(scale.max)) * splat(scale.factor) * splat(kLog2e)) * splat(kWeightOfOne));
       for (int i = 0; i < count; ++i) {
         const auto add = [&](float logit, int id) {
           if (floor == 0 || ranking_.rank(logit, id) >= floor) total += static_cast<int64_t>(weights[i]);

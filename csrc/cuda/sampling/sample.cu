@@ -109,7 +109,7 @@ class RowSweeps {
   SAMEBITS_DEVICE uint64_t mass(const Scale& scale, Rank floor) {
     Mass mass{};
     const auto add = [&](float logit, int id) {
-      const uint64_t weight = __float2ull_rz(exp2_approx(scale(logit) * kLog2E) * kWeightOfOne);
+      const uint64_t weight = __float2ull_rz(exp2_approx(scale(logit) * kLog2e) * kWeightOfOne);
       mass.total += floor == 0 || ranking_.rank(logit, id) >= floor ? weight : 0;
     };
     ids_.data || survivors_ >= 0 ? sweep(ranking_.least_logit(floor), add) : columns_.for_each(add);

@@ -14,6 +14,8 @@ constexpr double kLatencyUs = 8.3;
 constexpr double kTileUs[] = {1.7, 1.3, 1.2}, kTileUsPerRow = 0.0116, kFloat8TileUs = 2.0;
 // A fold; and the balanced schedule's handing of a unit's total from block to block, which goes one chain at a time.
 constexpr double kFoldUsPerRow = 0.066, kRelayUsPerRow = 0.0875;
+// The split schedule only stores each chain, and its second kernel reads them all.
+constexpr double kStoreUsPerRow = 0.033, kPartialBytesPerUs = 1.8e6;
 constexpr double kCpuFlopsPerUs = 0.1e6;
 
 }  // namespace
@@ -42,8 +44,11 @@ void estimate_mla_cost(const MlaProblem& p, const DeviceFacts& facts, const MlaC
       p.key_dim / 576;
   const double pieces = choice.rows.schedule == AttentionSchedule::kWhole ? 1 : chains;
   const double units_a_block = std::ceil(choice.rows.units * pieces / facts.sm_count) / pieces;
-  const double block_us =
-      std::max(read_us, units_a_block * tiles * tile_us) + units_a_block * folded_rows * kFoldUsPerRow;
+  const double fold_us =
+      choice.rows.schedule == AttentionSchedule::kSplit
+          ? units_a_block * kStoreUsPerRow + choice.rows.units * 4.0 * p.value_dim / kPartialBytesPerUs
+          : units_a_block * kFoldUsPerRow;
+  const double block_us = std::max(read_us, units_a_block * tiles * tile_us) + folded_rows * fold_us;
   const bool relays = choice.rows.schedule == AttentionSchedule::kBalanced;
   const double relay_us = relays ? tiles / chains * tile_us + folded_rows * kRelayUsPerRow : 0;
   plan.estimated_us = kLatencyUs + std::max(block_us, relay_us);

@@ -148,7 +148,7 @@ def test_a_page_outside_the_pool_reads_as_zeros(device, dtype):
 def test_rows_that_no_sequence_owns_give_zeros(device, dtype):
     case = random_case(dtype, [9, 4, 70], rows=[4, 0, 9]).with_options(row_offsets=ints([2, 4, 4, 10]))
     for schedule in case.schedules():
-        out, lse = case.run(schedule=schedule)
+        out, lse = case.run(schedule=schedule, out=case.q + NAN, lse=torch.full(case.q.shape[:-1], NAN))
         assert (out[0, :, [0, 1, 10, 11, 12]] == 0).all()
         assert (lse[0, :, [0, 1, 10, 11, 12]] == -INF).all()
     check_accuracy(case)

@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(S::kThreads, 2)
     });
     if (!early || !any(guessed_wrong)) break;
   }
-  clear_unowned_rows<typename S::Element>(p);
+  if (p.launch.pool.slots == 0) clear_unowned_rows<typename S::Element>(p);  // or else the fold kernel does
 }
 
 // Steps the template arguments up to the plan's head bucket and row tile.

@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(4 * kWarp, 8) fold_kernel(const __grid_constan
   let_next_kernel_start();
   touch_arguments(p, unused);
   wait_for_earlier_kernels();
-  if (slot >= pool.slots) return;
+  if (slot >= pool.slots) return clear_unowned_rows<T>(p);
 
   // The split schedule's partials all start at lane 0, so their copies need not wait for the directory.
   const PoolEntry* in_directory = pool.directory() + slot;
@@ -112,7 +112,9 @@ __global__ void __launch_bounds__(4 * kWarp, 8) fold_kernel(const __grid_constan
 template <class T, int kColumns>
 void launch_instance(const Backend& backend, const AttentionParams& p, int64_t rows) {
   const int batches = ceil_div(p.launch.pool.lanes, kBatch), warps = batches > 1 ? 1 : 4;
-  const Grid grid{ceil_div<int64_t>(rows * p.launch.pool.columns, warps * kWarp * kColumns), warps * kWarp,
+  const int64_t folding = ceil_div<int64_t>(rows * p.launch.pool.columns, warps * kWarp * kColumns);
+  // Blocks of their own clear a ragged call's padding rows, so that it adds nothing to the latency.
+  const Grid grid{folding + (p.row_offsets ? kClearingBlocks : 0), warps * kWarp,
                   warps * batches * static_cast<int>(sizeof(Batch<kColumns>)), Carveout::kLargest};
   launch_kernel<fold_kernel<T, kColumns>>("attention", backend, grid, p);
 }

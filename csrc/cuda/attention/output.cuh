@@ -76,10 +76,12 @@ SAMEBITS_DEVICE OutputRow<T> output_row(const AttentionParams& p, const PassReco
   return {p, RowIndex::of_folded(p, sequence.batch, sequence.first_row, kv_head, pass.first + row), kv_head, max, sum};
 }
 
+inline constexpr int kClearingBlocks = 32;
+
 // Shared among the grid's last blocks, which have the least other work.
 template <class T>
 SAMEBITS_DEVICE void clear_unowned_rows(const AttentionParams& p) {
-  const int blocks = lesser<int>(gridDim.x, 32), block = gridDim.x - 1 - blockIdx.x;
+  const int blocks = lesser<int>(gridDim.x, kClearingBlocks), block = gridDim.x - 1 - blockIdx.x;
   if (!p.row_offsets || block >= blocks) return;
   const UnownedRows unowned(p);
   const int warps = blockDim.x / kWarp, heads = p.cache.heads * p.group;

@@ -17,6 +17,7 @@ from timing import Row, graph_us, input_sets, read_floor_us, report, require_clo
 SCALE = 192**-0.5
 BACKENDS = ("fa2", "fa3")
 SPARSE_KEYS, SPARSE_CONTEXT = 2048, 32768
+LANES_BY_BATCH = {16: {"four_lanes_us": 4}, 128: {"one_lane_us": 1}}
 
 Kernel = Callable[[Tensor], Tensor]
 """A cache in; `[B, H, n, 512]` out."""
@@ -85,12 +86,12 @@ def time_kernel(name: str, kernel: Kernel, caches: Tensor, want: Tensor) -> floa
 
 
 def our_times(q: Tensor, caches: Tensor, want: Tensor, **arguments: Any) -> dict[str, float]:
-    """With the default lanes; and at batch 128, with the throughput setting too."""
+    """With the default lanes; and at batches of 16 and 128, with the setting that suits them too."""
 
     def with_lanes(lanes: int | None) -> Kernel:
         return lambda cache: samebits.mla_attention(q, cache, scale=SCALE, lanes=lanes, **arguments)
 
-    settings = {"ours_us": None, "one_lane_us": 1} if len(q) == 128 else {"ours_us": None}
+    settings = {"ours_us": None, **LANES_BY_BATCH.get(len(q), {})}
     return {name: time_kernel("samebits", with_lanes(lanes), caches, want) for name, lanes in settings.items()}
 
 

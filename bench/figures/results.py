@@ -2,11 +2,13 @@
 
 import csv
 from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
 
 BENCH = Path(__file__).parents[1]
 ATTENTION_PEERS = {"cuDNN": "cudnn_us", "flash": "flash_us", "FlashInfer": "flashinfer_us", "XQA": "xqa_us"}
 MLA_PEERS = ("fa2_us", "fa3_us", "flash_mla_us")
+PROCESSORS = {"A": "", "B": "_avx2", "C": "_intel"}  # a letter in the CPU's tables, and the suffix of its files
 
 # For each file: a ratio, the time above it, and the times whose least is below it. The files' own ratios are rounded,
 # which could hide a miss.
@@ -105,9 +107,9 @@ def _derive(kind: str, row: Row, rows: list[Row]) -> None:
 
 
 def load(name: str) -> Results:
-    """results/NAME.csv. NAME_avx2 is the same benchmark on a second processor, and has the same targets."""
+    """results/NAME.csv. With a suffix of PROCESSORS, it is the same benchmark, and has the same targets."""
     machine, lines = _read(BENCH / "results" / f"{name}.csv")
-    kind, rows = name.removesuffix("_avx2"), [Row(line) for line in lines]
+    kind, rows = reduce(str.removesuffix, PROCESSORS.values(), name), [Row(line) for line in lines]
     targets = [target for target in all_targets() if target.name == kind]
     for row in rows:
         _derive(kind, row, rows)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from figures.headline import Group, groups
 from figures.markdown import Cells, beside, by_rows, counts, grouped, judged, source, table
-from figures.results import ATTENTION_PEERS, Row, load
+from figures.results import ATTENTION_PEERS, PROCESSORS, Row, load
 
 TABLES: dict[str, Callable[[], str]] = {}
 
@@ -213,9 +213,9 @@ def recall() -> str:
     return table(lines, source("recall.py", results))
 
 
-def on_both_processors(mode: str, cases: Callable[[Row], Mapping[str, tuple[str, str]]]) -> str:
+def on_each_processor(mode: str, cases: Callable[[Row], Mapping[str, tuple[str, str]]]) -> str:
     """`cases` gives the time and the ratio of each case that a row holds."""
-    runs = {"A": load(f"cpu_{mode}"), "B": load(f"cpu_{mode}_avx2")}
+    runs = {letter: load(f"cpu_{mode}{suffix}") for letter, suffix in PROCESSORS.items()}
     lines: dict[str, dict[str, str]] = {}
     for letter, results in runs.items():
         for case, (time, ratio) in (item for row in results.rows for item in cases(row).items()):
@@ -226,12 +226,12 @@ def on_both_processors(mode: str, cases: Callable[[Row], Mapping[str, tuple[str,
 
 @published
 def cpu_kernels() -> str:
-    return on_both_processors("kernels", lambda row: {row["case"]: (beside(row, "ours_ms", "read_ms"), judged(row))})
+    return on_each_processor("kernels", lambda row: {row["case"]: (beside(row, "ours_ms", "read_ms"), judged(row))})
 
 
 @published
 def cpu_model() -> str:
-    return on_both_processors(
+    return on_each_processor(
         "model",
         lambda row: {
             f"A step in {row['dtype']}": (beside(row, "step_ms", "read_ms"), judged(row)),

@@ -1,4 +1,4 @@
-"""mla_attention beside both of FlashInfer's MLA backends, and sparse float8 beside FlashMLA's times on an H100."""
+"""mla_attention beside both of FlashInfer's MLA backends, and beside FlashMLA's times from another run on an H100."""
 
 import argparse
 import importlib.metadata
@@ -27,6 +27,7 @@ class Dense(NamedTuple):
     lens: tuple[int, ...]
     rows: int
     heads: int
+    flash_mla_us: float | None = None
 
 
 class Sparse(NamedTuple):
@@ -37,13 +38,13 @@ class Sparse(NamedTuple):
 
 
 DENSE = [
-    Dense((8192,), 1, 16),
-    Dense((8192,), 1, 128),
-    Dense((8192,) * 16, 1, 16),
-    Dense((4096,) * 128, 1, 16),
-    Dense((4096,) * 128, 2, 16),
-    Dense((4096,) * 128, 1, 128),
-    Dense((4096,) * 128, 2, 128),
+    Dense((8192,), 1, 16, 25.2),
+    Dense((8192,), 1, 128, 25.7),
+    Dense((8192,) * 16, 1, 16, 58.9),
+    Dense((4096,) * 128, 1, 16, 199.7),
+    Dense((4096,) * 128, 2, 16, 202.0),
+    Dense((4096,) * 128, 1, 128, 239.1),
+    Dense((4096,) * 128, 2, 128, 456.1),
     Dense((1024,), 1, 128),
     Dense((65536,), 1, 16),
     Dense((8192,) * 16, 1, 128),
@@ -116,6 +117,7 @@ def measure_dense(case: Dense, backends: Sequence[str], **options: Any) -> Row:
         "read_share": read_floor_us(1152 * tokens) / min(ours.values()),
         "planned_us": samebits.plan_mla_attention(batch, case.rows, case.heads, tokens // batch).estimated_us,
         **peers,
+        **({"flash_mla_dense_us": case.flash_mla_us} if case.flash_mla_us else {}),
     }
 
 

@@ -14,7 +14,12 @@ PROCESSORS = {"A": "", "B": "_avx2", "C": "_intel"}  # a letter in the CPU's tab
 # which could hide a miss.
 RATIOS = {
     "attention": [("ratio", "ours_us", (*ATTENTION_PEERS.values(), "plain_us"))],
-    "mla": [("ours_ratio", "ours_us", MLA_PEERS), ("one_lane_ratio", "one_lane_us", MLA_PEERS)],
+    "mla": [
+        ("ours_ratio", "ours_us", MLA_PEERS),
+        ("one_lane_ratio", "one_lane_us", MLA_PEERS),
+        ("ours_over_flash_mla", "ours_us", ("flash_mla_dense_us",)),
+        ("one_lane_over_flash_mla", "one_lane_us", ("flash_mla_dense_us",)),
+    ],
     "linear": [("ratio", "ours_us", ("cublas_us",)), ("default_ratio", "default_us", ("cublas_us",))],
     "candidate_head": [("ratio", "samebits_us", ("torch_ops_us",))],
     "generate": [("ratio", "ours_us", ("peer_us",))],

@@ -91,6 +91,15 @@ def mla() -> str:
 
 
 @published
+def mla_over_flash_mla() -> str:
+    return table(
+        {**counts(row, "batch", "rows", "heads", "keys"), "FlashMLA": row.show("flash_mla_dense_us"),
+         "Ratio": judged(row, "ours_over_flash_mla"), "With `lanes=1`": judged(row, "one_lane_over_flash_mla")}
+        for row in load("mla").rows if row["flash_mla_dense_us"]
+    )  # fmt: skip
+
+
+@published
 def mla_sparse() -> str:
     return table(mla_line(row, FlashMLA="flash_mla_us") for row in load("mla").where(case="sparse"))
 

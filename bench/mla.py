@@ -117,7 +117,7 @@ def measure_dense(case: Dense, backends: Sequence[str], **options: Any) -> Row:
         "read_share": read_floor_us(1152 * tokens) / min(ours.values()),
         "planned_us": samebits.plan_mla_attention(batch, case.rows, case.heads, tokens // batch).estimated_us,
         **peers,
-        **({"flash_mla_dense_us": case.flash_mla_us} if case.flash_mla_us else {}),
+        "flash_mla_dense_us": case.flash_mla_us,  # not flash_mla_us, which would enter the ratio over FlashInfer
     }
 
 

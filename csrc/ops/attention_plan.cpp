@@ -114,6 +114,7 @@ class Planner {
     launch.row_tile = tile;
     launch.units = static_cast<int>(units(tile));
     launch.units_per_sequence = Divisor::of(ceil_div<int64_t>(p_.rows * group_, tile));
+    launch.ragged_pitch = even_ragged_pitch(p_.rows, p_.batch, group_, tile);
     launch.blocks = static_cast<int>(blocks);
     launch.resident_blocks = resident;
     const int half_an_sm =
@@ -121,7 +122,7 @@ class Planner {
     launch.max_shared_bytes = blocks_per_sm(facts_) == 2 ? half_an_sm : static_cast<int>(facts_.shared_bytes);
     // Blocks that should each have an SM ask for more than half of one. Otherwise a kernel that starts early has them
     // packed onto whichever SMs have room, and the crowded ones set its time.
-    launch.min_shared_bytes = one_an_sm ? half_an_sm + 1024 : 0;
+    launch.min_shared_bytes = one_an_sm && !shares_its_sm(schedule, tile) ? half_an_sm + 1024 : 0;
     launch.pool = pool(tile, slots);
     return launch;
   }
@@ -181,6 +182,11 @@ class Planner {
   // A unit is split only if it holds two blocks' share of the work.
   int64_t balanced_slots(int tile) const {
     return std::min({units(tile), resident_ / (2 * p_.kv_heads), slots_that_fit(tile)});
+  }
+
+  // Many rows over a few small tiles gain more from sharing an SM with the kernels around than a crowded SM costs them.
+  bool shares_its_sm(Schedule schedule, int tile) const {
+    return schedule == Schedule::kSplit && tile >= 32 && p_.head_dim <= 64 && p_.keys <= 4 * kKeyTile * lanes_;
   }
 
   bool can_prefill() const {

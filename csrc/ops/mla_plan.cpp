@@ -86,6 +86,7 @@ class Planner {
     c.rows.row_tile = tile_;
     c.rows.units = static_cast<int>(units_);
     c.rows.units_per_sequence = Divisor::of(ceil_div<int64_t>((p_.topk ? 1 : p_.rows) * p_.heads, tile_));
+    c.rows.ragged_pitch = even_ragged_pitch(p_.rows, p_.batch, p_.heads, tile_);
     c.launch.kernel = kernel_;
     c.launch.run = Divisor::of(run_);
     c.launch.max_chains = chains_;

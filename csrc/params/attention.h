@@ -74,6 +74,7 @@ struct AttentionLaunch {
   Divisor lanes{};
   int row_tile = 0, units = 0;
   Divisor units_per_sequence{};  // unless ragged
+  Divisor ragged_pitch{};        // even_ragged_pitch()
   int blocks = 0;
   int resident_blocks = 0;                         // how many the device runs at once
   int min_shared_bytes = 0, max_shared_bytes = 0;  // of each

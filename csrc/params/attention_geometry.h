@@ -43,14 +43,17 @@ SAMEBITS_INLINE int row_offset(const AttentionParams& p, int sequence) {
   return clamp_to_int(p.row_offsets.at(sequence), 0, p.rows);
 }
 
+// Each read of an index is a trip to L2, so all four start together.
 SAMEBITS_INLINE Sequence read_sequence(const AttentionParams& p, int index) {
+  const IndexWords length = p.seq_lens.fetch(index), start = p.key_starts.fetch(index);
+  const IndexWords first_row = p.row_offsets.fetch(index), end_row = p.row_offsets.fetch(index + 1);
   Sequence s{index, index, 0, p.rows, 0, p.cache.capacity, false};
-  if (p.seq_lens) s.length = clamp_to_int(p.seq_lens.at(index), 0, p.cache.capacity);
-  if (p.key_starts) s.start = clamp_to_int(p.key_starts.at(index), -kMaxPositions, p.cache.capacity);
+  if (p.seq_lens) s.length = clamp_to_int(p.seq_lens.from(length), 0, p.cache.capacity);
+  if (p.key_starts) s.start = clamp_to_int(p.key_starts.from(start), -kMaxPositions, p.cache.capacity);
   if (p.row_offsets) {
     s.batch = 0;
-    s.first_row = row_offset(p, index);
-    s.rows = greater(row_offset(p, index + 1) - s.first_row, 0);
+    s.first_row = clamp_to_int(p.row_offsets.from(first_row), 0, p.rows);
+    s.rows = clamp_to_int(p.row_offsets.from(end_row), s.first_row, p.rows) - s.first_row;
   }
   if (p.lens_omit_rows) s.length = lesser(s.length + s.rows, p.cache.capacity);
   s.length -= s.start;
@@ -88,17 +91,27 @@ SAMEBITS_INLINE int64_t first_ragged_unit(int64_t rows_before, int64_t sequence,
   return (rows_before * group + sequence * (row_tile - 1)) / row_tile;
 }
 
+// What each sequence adds to first_ragged_unit()'s dividend, if all have as many rows.
+inline Divisor even_ragged_pitch(int64_t rows, int64_t sequences, int64_t group, int64_t row_tile) {
+  return Divisor::of(clamp_to_int(rows / greater<int64_t>(sequences, 1) * group + row_tile - 1, 1, INT32_MAX));
+}
+
+// A ragged unit is first sought where it would be in an even batch, which spares a decode step the search.
 SAMEBITS_INLINE Unit read_unit(const AttentionParams& p, int unit, int row_tile) {
-  int index, tile;
+  const auto start = [&](int row, int index) { return first_ragged_unit(row, index, p.group, row_tile); };
+  const int last_row = clamp_to_int((unit + int64_t{1}) * row_tile - 1, 0, INT32_MAX);
+  int index =
+      p.row_offsets ? lesser(last_row / p.launch.ragged_pitch, p.sequences - 1) : unit / p.launch.units_per_sequence;
+  Sequence sequence = read_sequence(p, index);
+  int tile = unit % p.launch.units_per_sequence;
   if (p.row_offsets) {
-    const auto start = [&](int i) { return first_ragged_unit(row_offset(p, i), i, p.group, row_tile); };
-    index = last_start_at_or_before(p.sequences, unit, start);
-    tile = static_cast<int>(unit - start(index));
-  } else {
-    index = unit / p.launch.units_per_sequence;
-    tile = unit % p.launch.units_per_sequence;
+    const bool past_it = index + 1 < p.sequences && unit >= start(sequence.first_row + sequence.rows, index + 1);
+    if (past_it || unit < start(sequence.first_row, index)) {
+      index = last_start_at_or_before(p.sequences, unit, [&](int i) { return start(row_offset(p, i), i); });
+      sequence = read_sequence(p, index);
+    }
+    tile = static_cast<int>(unit - start(sequence.first_row, index));
   }
-  const Sequence sequence = read_sequence(p, index);
   const int folded = sequence.rows * p.group;
   const int first = clamp_to_int(int64_t{tile} * row_tile, 0, folded);
   return {sequence, first, tile < 0 ? 0 : lesser(folded - first, row_tile)};
@@ -127,10 +140,12 @@ SAMEBITS_INLINE uint64_t path_mask(int node, ParentOf parent_of) {
 struct UnownedRows {
   int before, after_from, count;
 
-  SAMEBITS_INLINE explicit UnownedRows(const AttentionParams& p)
-      : before(row_offset(p, 0)),
-        after_from(greater(before, row_offset(p, p.sequences))),
-        count(before + p.rows - after_from) {}
+  SAMEBITS_INLINE explicit UnownedRows(const AttentionParams& p) {
+    const IndexWords first = p.row_offsets.fetch(0), last = p.row_offsets.fetch(p.sequences);
+    before = clamp_to_int(p.row_offsets.from(first), 0, p.rows);
+    after_from = clamp_to_int(p.row_offsets.from(last), before, p.rows);
+    count = before + p.rows - after_from;
+  }
   SAMEBITS_INLINE int row(int i) const { return i < before ? i : after_from + i - before; }
 };
 

@@ -82,6 +82,11 @@ struct Indices {
     const volatile uint32_t* words = static_cast<const volatile uint32_t*>(data) + (wide ? 2 * offset : offset);
     return {words[0], wide ? words[1] : 0};
   }
+  // at(i) in two steps, so that other loads can start between them. An absent tensor gives 0.
+  SAMEBITS_INLINE IndexWords fetch(int64_t i) const { return data ? words_at(i, 0) : IndexWords{}; }
+  SAMEBITS_INLINE int64_t from(IndexWords fetched) const {
+    return wide ? static_cast<int64_t>(uint64_t{fetched.high} << 32 | fetched.low) : static_cast<int32_t>(fetched.low);
+  }
 };
 
 // A tensor whose leading dimensions are numbered as one list of rows.
@@ -141,8 +146,7 @@ struct Positions {
     return values.words_at(batch, per_row ? row : 0);
   }
   SAMEBITS_INLINE int64_t from(IndexWords fetched, int64_t row) const {
-    const uint64_t value = values.wide ? uint64_t{fetched.high} << 32 | fetched.low
-                                       : static_cast<uint64_t>(static_cast<int32_t>(fetched.low));
+    const uint64_t value = values.from(fetched);
     return static_cast<int64_t>(per_row ? value : value + row);
   }
 };

@@ -1,5 +1,6 @@
 """attention's promise: a row's bits depend on that row alone."""
 
+import itertools
 import os
 import random
 from dataclasses import replace
@@ -103,6 +104,16 @@ def test_a_full_tree_across_a_tile_edge(device, dtype):
 def test_a_long_ragged_sequence_beside_a_tree_is_a_chain(device, dtype):
     case = random_case(dtype, [200, 90], [100, 4], parents=ints([[*range(-1, 99), -1, 0, 0, 1]]))
     check_accuracy(case)
+
+
+@pytest.mark.parametrize("heads", [(1, 1), (8, 2)])
+def test_ragged_rows_are_found_in_even_and_uneven_batches(device, heads):
+    """The kernels look first where an even batch would have a row, and search only if it is not there."""
+    for counts in [*itertools.product((0, 1, 9), repeat=3), (1,) * 20, (5,) * 7, (1,) * 9 + (0,) + (1,) * 9]:
+        case = random_case(torch.bfloat16, [20] * len(counts), list(counts), heads, 16)
+        out, _ = case.run()
+        for sequence in range(len(counts)):
+            assert_same_bits(out[case.rows_of(sequence)], case.alone(sequence).run()[0], f"with {counts}")
 
 
 def test_one_long_sequence_among_many_short_ones(device):

@@ -80,8 +80,9 @@ struct PackParams {
     row_offsets[sequence] = offset;
   }
 
+  // Padding takes a real token. A row of zeros is slow to divide, and slow to sample from, since all its logits tie.
   SAMEBITS_INLINE void fill(int row) const {
-    int token = -1, position = -1, slot = -1;
+    int token = texts.tokens[0], position = -1, slot = -1;
     int64_t seed = 0;
     if (row < row_offsets[texts.batch]) {
       const int sequence = last_start_at_or_before(texts.batch, row, [&](int i) { return row_offsets[i]; });

@@ -181,6 +181,16 @@ def test_look_up_prefers_the_longest_then_the_latest_match(device, text, draft):
     assert drafts.tolist() == [[6, 6, 6], draft]
 
 
+def test_padding_rows_hold_a_real_token_and_no_slot(device):
+    """Rows of zeros would give the same text, more slowly."""
+    texts, lengths, drafts = ints([[7, 8, 0, 0, 0, 0]]), ints([2]), ints([[9, -1, -1]])
+    rows, offsets, seq_lens = ints([[0] * 4] * 4), ints([0, 0]), ints([0])
+    seeds, row_seeds = ints([5], torch.int64), ints([0] * 4, torch.int64)
+    round_ops.pack(rows, row_seeds, offsets, seq_lens, texts, lengths, lengths + 4, drafts, seeds)
+    tokens, _, slots, _ = rows.tolist()
+    assert (tokens, slots, offsets.tolist(), seq_lens.tolist()) == ([8, 9, 7, 7], [1, 2, -1, -1], [0, 2], [3])
+
+
 def test_bad_drafts():
     def decoder(tokens=None, **changes):
         tokenizer = tokens and SimpleNamespace(get_vocab=lambda: tokens)

@@ -134,6 +134,8 @@ def linear(dtype, rows, outputs, inputs, device, layout=None):
     if layout == "batched":  # two strides are beyond the Hopper kernel's tensor copies
         x = x.view(2, -1, inputs).transpose(0, 1)
     arguments = {"x": x, "weight": weight, "bias": torch.randn(outputs).to(dtype), "constant_weight": rows % 2 == 1}
+    if rows == 2:  # large enough to be fetched ahead
+        arguments["next_weight"] = torch.randn(8 * 4000 + 4096).to(dtype).as_strided((4000, 4096), (8, 1))
     return Call("linear", {"out": unwritten((*x.shape[:-1], outputs), dtype)} | arguments)
 
 

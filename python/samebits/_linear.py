@@ -41,6 +41,7 @@ def linear(
     *,
     mode: LinearMode = "fixed",
     constant_weight: bool = False,
+    next_weight: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """`x [..., K] @ weight [N, K].T + bias [N]`, as `[..., N]`.
@@ -50,18 +51,20 @@ def linear(
             `"batched_gemv"` once as a batch of single rows. The last two give up the promise.
         constant_weight: your word that no earlier kernel on the stream is still writing `weight`, which lets the GPU
             start loading it before that kernel ends.
+        next_weight: a matrix that a later call will read. The GPU may fetch part of it into L2 as this call ends,
+            while memory would be idle. It changes no result.
     """
-    refuse_gradients("linear", x=x, weight=weight, bias=bias, out=out)
+    refuse_gradients("linear", x=x, weight=weight, bias=bias, next_weight=next_weight, out=out)
     if out is None:
         out = x.new_empty(size=(*x.shape[:-1], *weight.shape[:1]))
     if mode == "fixed":
-        ops.linear.default(out, x, weight, bias, constant_weight)
+        ops.linear.default(out, x, weight, bias, constant_weight, next_weight)
         return out
 
     check_linear_mode("linear: mode", mode)
     rows = x.reshape(x.shape[:-1].numel(), *x.shape[-1:])
     # A call with no rows launches nothing, and gives these modes the same checks of the operands.
-    ops.linear.default(out.new_empty((0, *out.shape[-1:])), rows[:0], weight, bias)
+    ops.linear.default(out.new_empty((0, *out.shape[-1:])), rows[:0], weight, bias, False, next_weight)
     if out.shape[:-1] != x.shape[:-1]:
         raise RuntimeError(f"linear: out needs shape {[*x.shape[:-1], len(weight)]}, got {list(out.shape)}")
     return out.copy_(_TORCH_MODES[mode](rows, weight, bias).view(out.shape))

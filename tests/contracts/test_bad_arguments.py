@@ -86,7 +86,10 @@ GOOD = {
     "gated_silu": lambda: [{"out": halves(3, 16), "gate": halves(3, 16), "up": halves(3, 16)}],
     "kv_accept": lambda: [paged_cache() | {"starts": ints([0, 4]), "path": ints([[0, 2], [1, -1]])}],
     "kv_write": lambda: [new_tokens() | {"positions": ints([0, 4])}, new_tokens() | {"slots": ints([[0, 9, 10]])}],
-    "linear": lambda: [{"out": halves(3, 5), "x": halves(3, 16), "weight": halves(5, 16), "bias": halves(5)}],
+    "linear": lambda: [
+        {"out": halves(3, 5), "x": halves(3, 16), "weight": halves(5, 16), "bias": halves(5)}
+        | {"next_weight": halves(7, 8)}
+    ],
     "log_probs": lambda: [
         {"out": torch.ones(2, 3), "logits": halves(2, 9), "ids": ints([[1] * 3] * 2), "row_temperature": torch.ones(2)}
     ],

@@ -97,6 +97,20 @@ def test_a_chain_of_calls_waits_for_each_input(cuda, rows):
     assert_same_bits(results[0], want)
 
 
+@pytest.mark.parametrize("rows", [1, 16, 40])
+def test_the_next_weight_changes_nothing(device, rows):
+    """Only one of over 16 MiB is fetched. Overlapping rows make such matrices out of little memory."""
+    x, weight, bias = operands(torch.bfloat16, rows, 2100, 264)
+    want, memory = samebits.linear(x, weight, bias), torch.full((5_000_000,), NAN, dtype=x.dtype)
+    for shape, stride, offset in (
+        ((0, 64), 64, 0), ((64, 0), 8, 0), ((9, 64), 64, 0), ((2052, 4096), 8, 0), ((600_000, 64), 8, 0),
+        ((2**40, 8), 0, 0), ((9, 4_500_000), 8, 0), ((9000, 4099), 8, 0), ((9000, 4096), 9, 0), ((9000, 4096), 8, 1),
+    ):  # fmt: skip
+        later = memory.as_strided(shape, (stride, 1), offset)
+        assert_same_bits(samebits.linear(x, weight, bias, next_weight=later), want, f"with {shape}")
+    assert_same_bits(samebits.linear(x, weight, bias, next_weight=weight), want)
+
+
 def test_sharding_by_output_changes_nothing(device, dtype):
     x, weight, bias = operands(dtype, 100, 203, 640)
     shards = [samebits.linear(x, w, b) for w, b in zip(weight.split(37), bias.split(37), strict=True)]

@@ -4,6 +4,7 @@
 // axis, and streams its weights through a ring (weight_ring.cuh). The rings take most of the SM and fill as soon as the
 // block starts, so memory stays busy while the small kernels between two products run. Up to 64 outputs make a pass,
 // and share one read of x. linear.cuh has the order of sums.
+#include "cuda/linear/look_ahead.cuh"
 #include "cuda/linear/row_copier.cuh"
 #include "cuda/linear/weight_ring.cuh"
 
@@ -97,7 +98,7 @@ SAMEBITS_DEVICE void fold_slices(const LinearParams& p, const float (&sums)[kPas
 
 template <class T, int kRowFragments>
 __global__ void __launch_bounds__(kThreads, kRowFragments == 1 ? 2 : 1)
-    resident_kernel(const __grid_constant__ LinearParams p, const Split split,
+    resident_kernel(const __grid_constant__ LinearParams p, const Split split, const LookAhead ahead,
                     const __grid_constant__ CUtensorMap map) {
   extern __shared__ __align__(1024) char memory[];
   Header& header = *reinterpret_cast<Header*>(memory);
@@ -162,15 +163,17 @@ __global__ void __launch_bounds__(kThreads, kRowFragments == 1 ? 2 : 1)
     const int first_output = pass_first * kFragment;
     fold_slices<T>(p, sums, x_rings, first_output, lesser(fragments * kFragment, p.outputs - first_output));
   }
+  ahead.ask(slice * gridDim.x + blockIdx.x, kMaxSlices * gridDim.x);
 }
 
-// A matrix that half of the SMs can hold whole, in 4 stages, leaves the others to the next call's weights.
+// A matrix that half of the SMs can hold whole, in 4 stages, leaves the others to the next call's weights. The reads of
+// x queue behind the weights that are on their way, so a block that makes one at every step takes a shallower ring.
 Split split_for(const LinearParams& p, int sm_count, int ring_room) {
   const int fragments = ceil_div(p.outputs, kFragment), steps = ceil_div(chunks_per_slice(p.inputs), kStepChunks);
   const int on_half = ceil_div(fragments, ceil_div(sm_count, 2));
   const int each = int64_t{on_half} * steps <= 4 ? on_half : ceil_div(fragments, sm_count);
-  const int stages = clamp_to_int(int64_t{each} * steps, 1, lesser(ring_room / (kMaxSlices * kStepBytes), +kMaxStages));
-  return {each, ceil_div(each, ceil_div(each, +kPassFragments)), stages};
+  const int most_stages = lesser(ring_room / (kMaxSlices * kStepBytes), each > 1 ? kMaxStages : 4);
+  return {each, ceil_div(each, ceil_div(each, +kPassFragments)), clamp_to_int(int64_t{each} * steps, 1, most_stages)};
 }
 
 }  // namespace
@@ -185,10 +188,11 @@ bool launch_resident(const Backend& backend, const LinearParams& p) {
   const Split split = split_for(p, backend.sm_count, kSharedBytes - other_bytes);
   const Grid grid{ceil_div(ceil_div(p.outputs, kFragment), split.block_fragments), kThreads,
                   other_bytes + kMaxSlices * split.stages * kStepBytes, Carveout::kLargest};
+  const LookAhead ahead(p.next);
   const auto launch_type = [&](auto element) {
     using T = decltype(element);
-    p.rows <= 8 ? launch_kernel<resident_kernel<T, 1>>("linear", backend, grid, p, split, map)
-                : launch_kernel<resident_kernel<T, kFewRows / 8>>("linear", backend, grid, p, split, map);
+    p.rows <= 8 ? launch_kernel<resident_kernel<T, 1>>("linear", backend, grid, p, split, ahead, map)
+                : launch_kernel<resident_kernel<T, kFewRows / 8>>("linear", backend, grid, p, split, ahead, map);
   };
   p.dtype == DType::kFloat16 ? launch_type(half{}) : launch_type(bfloat16{});
   return true;

@@ -12,9 +12,11 @@ from samebits._rows import add_rmsnorm, embed, gated_silu, rmsnorm
 from samebits.decoder.config import ModelConfig
 from samebits.decoder.weights import Layer, Projection, Weights
 
+_SMALL_MATRIX_BYTES, _FEW_ROWS = 24 << 20, 8
+
 
 class PassInputs(NamedTuple):
-    """Index tensors on the model's device. A padding row has token and slot -1, and no sequence owns it."""
+    """Index tensors on the model's device. A padding row has slot -1, and no sequence owns it."""
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
@@ -43,18 +45,23 @@ class Transformer:
         def normalized(weight: Tensor) -> Tensor:
             return rmsnorm(residual, weight, eps) if update is None else add_rmsnorm(residual, update, weight, eps)
 
-        for layer, window, layer_cache in zip(self.weights.layers, self.config.windows, cache, strict=True):
+        layers = self.weights.layers
+        following = [*(layer.qkv for layer in layers), self.weights.head][1:]
+        for layer, after, window, layer_cache in zip(layers, following, self.config.windows, cache, strict=True):
             update = self._attend(layer, normalized(layer.attention_norm), inputs, layer_cache, window)
-            gate, up = self._project(normalized(layer.mlp_norm), layer.gate_up).chunk(2, -1)
-            update = self._project(gated_silu(gate, up), layer.down)
+            gate, up = self._project(normalized(layer.mlp_norm), layer.gate_up, layer.down).chunk(2, -1)
+            update = self._project(gated_silu(gate, up), layer.down, after)
         return normalized(self.weights.final_norm)
 
     def head(self, hidden: Tensor, logits: Tensor) -> Tensor:
-        return self._project(hidden, self.weights.head, logits)
+        return self._project(hidden, self.weights.head, None, logits)
 
     def _attend(self, layer: Layer, x: Tensor, inputs: PassInputs, cache: Tensor, window: int | None) -> Tensor:
         config = self.config
-        heads = self._by_head(self._project(x, layer.qkv))
+        # The output's matrix needs no hint if most of it loads while attention runs: if it is small, or that is long.
+        unaided = layer.attention_out.weight.nbytes <= _SMALL_MATRIX_BYTES or x.shape[0] > _FEW_ROWS
+        after_qkv, after_out = (layer.gate_up, None) if unaided else (layer.attention_out, layer.gate_up)
+        heads = self._by_head(self._project(x, layer.qkv, after_qkv))
         q, k, v = heads.split_with_sizes([config.q_heads, config.kv_heads, config.kv_heads], 1)
         keys, values = cache.unbind()
         rope_kv_write(
@@ -65,11 +72,16 @@ class Transformer:
         attended = x.new_empty((x.shape[0], config.q_heads * config.head_dim))
         out = self._by_head(attended)
         attention(q, keys, values, inputs.seq_lens, window=window, row_offsets=inputs.row_offsets, out=out)
-        return self._project(attended, layer.attention_out)
+        return self._project(attended, layer.attention_out, after_out)
 
     def _by_head(self, rows: Tensor) -> Tensor:
         """`[rows, heads * D]` as a view `[1, heads, rows, D]`."""
         return rows.view(1, rows.shape[0], -1, self.config.head_dim).transpose(1, 2)
 
-    def _project(self, x: Tensor, projection: Projection, out: Tensor | None = None) -> Tensor:
-        return linear(x, projection.weight, projection.bias, mode=self.linear_mode, constant_weight=True, out=out)
+    def _project(
+        self, x: Tensor, projection: Projection, later: Projection | None, out: Tensor | None = None
+    ) -> Tensor:
+        return linear(
+            x, projection.weight, projection.bias, mode=self.linear_mode, constant_weight=True,
+            next_weight=later.weight if later else None, out=out,
+        )  # fmt: skip

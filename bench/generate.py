@@ -1,7 +1,7 @@
 """The decoder beside compiled torch and transformers, on random bfloat16 weights of Llama 3's shapes.
 
-A step is the time from one token to the next in `generate`, host included, at 1,024 keys on average. Its peer is a
-replayed graph with no host work. `pass_us` is our forward pass alone, timed as the peer is.
+A step is the time from one token to the next in `generate`, host included, at 1,024 keys on average: the median of
+three texts' means. Its peer is a replayed graph with no host work. `pass_us` is our pass alone, timed as the peer is.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from samebits.decoder.model import PassInputs, Transformer
 from timing import Row, graph_us, report, require_close
 
 VOCAB, KEYS, PREFILL = 128256, 1024, 2048
-WARM_TOKENS, TIMED_TOKENS = 8, 128
+WARM_TOKENS, TIMED_TOKENS, TEXTS = 8, 128, 3
 SHAPES = {
     "1b": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
     "8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
@@ -48,8 +48,11 @@ def token_us(decoder: samebits.Decoder, batch: int, **options: Any) -> tuple[flo
         if index == 0:
             times.append(time.perf_counter())
 
-    result = decoder.generate(prompts, WARM_TOKENS + TIMED_TOKENS, on_token=note, **options)[0]
-    return (times[-1] - times[WARM_TOKENS - 1]) * 1e6 / TIMED_TOKENS, len(result.tokens) / result.passes
+    spans = []
+    for _ in range(TEXTS):
+        result = decoder.generate(prompts, WARM_TOKENS + TIMED_TOKENS, on_token=note, **options)[0]
+        spans.append(times[-1] - times[-1 - TIMED_TOKENS])
+    return statistics.median(spans) * 1e6 / TIMED_TOKENS, len(result.tokens) / result.passes
 
 
 def forward_pass(model: Transformer, tokens: Tensor, cache: Tensor) -> Callable[[], Tensor]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+import torch._inductor.config
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -38,6 +39,7 @@ def _layer(
 def compiled_step(model: Transformer, tokens: Tensor, cache: Tensor) -> Callable[[], Tensor]:
     """A call that gives the logits of `tokens [batch]`, which are at the last position of a full cache."""
     weights, eps = model.weights, model.config.norm_eps
+    torch._inductor.config.compile_threads = 1  # a pool of workers would still be busy while later cases are timed
     layer = torch.compile(_layer, fullgraph=True, dynamic=False)
     layers = [
         [w.attention_norm, w.qkv.weight, w.attention_out.weight, w.mlp_norm, w.gate_up.weight, w.down.weight]

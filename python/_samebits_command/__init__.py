@@ -2,13 +2,18 @@
 
 import signal
 
+_HANDLER = signal.getsignal(signal.SIGINT)
+
+
+def end_at_once_on_ctrl_c() -> None:
+    """Until `main` has imported the package, Ctrl-C ends the process with no traceback."""
+    if _HANDLER is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
 
 def main() -> int:
-    """During the import, Ctrl-C ends the process at once, with no traceback."""
-    handler = signal.getsignal(signal.SIGINT)
-    if handler is signal.default_int_handler:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    end_at_once_on_ctrl_c()
     from samebits import cli
 
-    signal.signal(signal.SIGINT, handler)
+    signal.signal(signal.SIGINT, _HANDLER)
     return cli.main()

@@ -2,7 +2,7 @@
 
 from importlib.metadata import PackageNotFoundError, version
 
-from samebits import reference
+from samebits import _startup, reference  # noqa: F401
 from samebits._attention import attention, merge_attention, plan_attention
 from samebits._cache import kv_accept, kv_write, rope_kv_write
 from samebits._candidate_head import candidate_head, plan_candidate_head

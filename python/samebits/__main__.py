@@ -1,5 +1,5 @@
 import sys
 
-from samebits.cli import main
+from _samebits_command import main
 
 sys.exit(main())

@@ -155,12 +155,17 @@ def test_ctrl_c_while_loading(whole, capsys, monkeypatch):
     assert (main(generate(whole)), capsys.readouterr().err) == (130, "\n")
 
 
-def test_ctrl_c_while_generating(whole):
+def start(arguments, **options):
     """A shell starts its background jobs with SIGINT ignored, and a child would inherit that."""
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    arguments = [*COMMAND, *generate(whole, "--max-new-tokens", "99000")]
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    try:
+        return subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
+    finally:
         signal.signal(signal.SIGINT, handler)
+
+
+def test_ctrl_c_while_generating(whole):
+    with start([*COMMAND, *generate(whole, "--max-new-tokens", "99000")]) as process:
         assert process.stdout.read(1)
         process.send_signal(signal.SIGINT)
         _, errors = process.communicate()
@@ -224,3 +229,15 @@ def test_ctrl_c_while_torch_is_imported(tmp_path):
     program = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler); import {script.module} as m"
     result = subprocess.run([sys.executable, "-c", f"{program}; m.{script.attr}()"], cwd=tmp_path, capture_output=True)
     assert (result.returncode, result.stderr) == (-signal.SIGINT, b"")
+
+
+@pytest.mark.parametrize(("module", "is_quiet"), [("samebits", True), ("users_package", False)])
+def test_ctrl_c_while_python_m_imports_torch(tmp_path, module, is_quiet):
+    """Only our own command gives up its KeyboardInterrupt."""
+    (tmp_path / "torch.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)\n")
+    (tmp_path / "users_package").mkdir()
+    (tmp_path / "users_package" / "__init__.py").write_text("import samebits\n")
+    with start([sys.executable, "-m", module, "samebits"], cwd=tmp_path) as process:
+        _, errors = process.communicate()
+    assert process.returncode == -signal.SIGINT
+    assert errors == b"" if is_quiet else errors.endswith(b"KeyboardInterrupt\n")

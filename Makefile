@@ -43,7 +43,8 @@ install-matrix:
 	PYTHON='$(PYTHON)' tests/install_matrix.sh '$(TORCH)' '$(OTHER_TORCH)'
 
 # A second, CPU-only build in a folder of its own. Python is not instrumented, so the sanitizer's library is preloaded,
-# and with it the C++ one, whose exceptions it intercepts. Python and torch never free some memory.
+# and with it the C++ one, whose exceptions it intercepts. Python and torch never free some memory, and the tests
+# of too little memory need an allocation to fail.
 SANITIZED := build/sanitize
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 sanitize: export PATH := $(abspath $(BIN)):$(PATH)
@@ -55,8 +56,8 @@ sanitize: build
 	rm -rf $(SANITIZED)/python && cp -r python $(SANITIZED) && rm -f $(SANITIZED)/python/samebits/*.so
 	cmake --install $(SANITIZED) --prefix $(SANITIZED)/python/samebits
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 PYTHONPATH=$(abspath $(SANITIZED))/python \
-	  pytest --capture=sys -m 'not real_model' $(PYTEST_ARGS)
+	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+	  PYTHONPATH=$(abspath $(SANITIZED))/python pytest --capture=sys -m 'not real_model' $(PYTEST_ARGS)
 
 sanitize-gpu: build
 	PYTHON=$(BIN)/python tests/sanitize_gpu.sh $(SANITIZER_TOOLS) $(PYTEST_ARGS)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 import samebits
 from generate_peer import compiled_step
-from samebits.decoder.model import PassInputs, Transformer
+from samebits.models.transformer import PassInputs, Transformer
 from timing import Row, graph_us, report, require_close
 
 VOCAB, KEYS, PREFILL = 128256, 1024, 2048

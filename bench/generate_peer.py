@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from samebits.decoder.model import Transformer
+from samebits.models.transformer import Transformer
 
 
 def _layer(

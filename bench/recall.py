@@ -19,10 +19,10 @@ from pydoc_data.topics import topics
 import torch
 
 import samebits
-from samebits.decoder.checkpoint import load_tokenizer, load_transformers_model
 from samebits.factors.file import head_fingerprint
 from samebits.factors.pipeline import DEFAULT_POSITIONS, split_states
 from samebits.factors.states import sampled_states, text_states
+from samebits.models.checkpoint import load_tokenizer, load_transformers_model
 from timing import Row, report
 
 TEXTS = {

@@ -2,19 +2,19 @@
 
 from importlib.metadata import PackageNotFoundError, version
 
-from samebits import _startup, reference  # noqa: F401
-from samebits._attention import attention, merge_attention, plan_attention
-from samebits._cache import kv_accept, kv_write, rope_kv_write
-from samebits._candidate_head import candidate_head, plan_candidate_head
-from samebits._device import built_architectures, cpu_isa, device_facts
+from samebits import reference
 from samebits._host import AttentionPlan, CandidateHeadBucket, CandidateHeadPlan, DeviceFacts
-from samebits._linear import linear
-from samebits._mla import mla_attention, mla_write, plan_mla_attention
-from samebits._quantize import quantize_up
-from samebits._rows import add_rmsnorm, embed, gated_silu, rmsnorm, rope
-from samebits._sampling import RowPick, log_probs, sample, select
 from samebits.decoder import Decoder, Drafter, Generation
 from samebits.factors import CandidateHead, Factors, Recall, factorize, fit_factors, measure_recall
+from samebits.ops.attention import attention, merge_attention, plan_attention
+from samebits.ops.cache import kv_accept, kv_write, rope_kv_write
+from samebits.ops.candidate_head import candidate_head, plan_candidate_head
+from samebits.ops.device import built_architectures, cpu_isa, device_facts
+from samebits.ops.linear import linear
+from samebits.ops.mla import mla_attention, mla_write, plan_mla_attention
+from samebits.ops.quantize import quantize_up
+from samebits.ops.rows import add_rmsnorm, embed, gated_silu, rmsnorm, rope
+from samebits.ops.sampling import RowPick, log_probs, sample, select
 
 try:
     __version__ = version("samebits")

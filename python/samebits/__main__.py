@@ -1,5 +1,5 @@
 import sys
 
-from _samebits_command import main
+from samebits.cli import main
 
 sys.exit(main())

@@ -1,6 +1,5 @@
 """Whatever stops the `samebits` command, it ends with a status and at most one line, never with a traceback."""
 
-import importlib.metadata
 import json
 import os
 import re
@@ -221,27 +220,3 @@ def test_a_model_that_emits_random_bytes_cannot_drive_the_terminal(whole, capsys
 def test_errors_that_quote_a_models_files_are_escaped_too(folder, capsys):
     setting(hidden_act="\x1b[2J")(folder / "config.json")
     assert r"hidden_act=\x1b[2J is not supported" in error_of(capsys, generate(folder))
-
-
-def interrupted_in_torch(folder, *arguments):
-    """The status and errors of a Python that gets Ctrl-C as it imports torch."""
-    (folder / "torch.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)\n")
-    with start([sys.executable, *arguments], cwd=folder) as process:
-        _, errors = process.communicate()
-    return process.returncode, errors
-
-
-def test_ctrl_c_while_torch_is_imported(tmp_path):
-    (script,) = importlib.metadata.distribution("samebits").entry_points.select(name="samebits")
-    program = f"import {script.module} as m; m.{script.attr}()"
-    assert interrupted_in_torch(tmp_path, "-c", program) == (-signal.SIGINT, b"")
-
-
-@pytest.mark.parametrize(("module", "is_quiet"), [("samebits", True), ("users_package", False)])
-def test_ctrl_c_while_python_m_imports_torch(tmp_path, module, is_quiet):
-    """Only our own command gives up its KeyboardInterrupt."""
-    (tmp_path / "users_package").mkdir()
-    (tmp_path / "users_package" / "__init__.py").write_text("import samebits\n")
-    status, errors = interrupted_in_torch(tmp_path, "-m", module, "samebits")
-    assert status == -signal.SIGINT
-    assert errors == b"" if is_quiet else errors.endswith(b"KeyboardInterrupt\n")

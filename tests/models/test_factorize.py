@@ -14,9 +14,9 @@ import samebits
 from head_support import FORMS
 from samebits import CandidateHead, Factors, fit_factors, measure_recall
 from samebits.cli import main
-from samebits.decoder.checkpoint import load_tokenizer, load_transformers_model
 from samebits.factors.states import sampled_states, text_states
 from samebits.factors.text import read_text
+from samebits.models.checkpoint import load_tokenizer, load_transformers_model
 from support import NAN, assert_same_bits, misaligned
 from tiny_models import REAL_MODEL, tiny_model
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import torch
 
 from samebits._errors import one_line
-from samebits._library import dtype_name
 from samebits.check import attention_cases, cache_cases, row_cases
 from samebits.check.case import Case, Inputs
 from samebits.check.clauses import Clause, Trial, clauses_for
+from samebits.ops.library import dtype_name
 
 OPS: dict[str, Callable[[Inputs], Iterator[Case]]] = {
     cases.__name__: cases

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from samebits._device import cpu_isa
 from samebits.check import layouts
 from samebits.check.case import BATCH, HEADS, ROWS, SLOTS, Case, Results
+from samebits.ops.device import cpu_isa
 
 _COUNTS = (1, 2, 8, 16, 64)  # on both sides of the sizes at which kernels change their tiles
 _ISA_VARIABLE, _ISAS = "SAMEBITS_CPU_ISA", ("portable", "avx2", "avx512")

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 import torch
 
 import samebits
-from samebits._device import require_supported, resolve_device
 from samebits.check import OPS, Verdict, check_op
 from samebits.check.clauses import clauses_for
 from samebits.decoder.decoder import DTYPES
+from samebits.ops.device import require_supported, resolve_device
 
 _DIFFERS = "DIFFERS"
 

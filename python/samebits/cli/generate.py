@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from samebits._errors import one_line
-from samebits._library import dtype_name
 from samebits.cli.options import positive
 from samebits.cli.streaming import TextStream
 from samebits.decoder import Decoder
 from samebits.decoder.arguments import checked_sampling, checked_seeds
 from samebits.decoder.decoder import DTYPES
 from samebits.factors import CandidateHead
+from samebits.ops.library import dtype_name
 
 Trace = list[tuple[int, bytes]]
 """Each token, and a digest of the logits that chose it."""

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
-from samebits._attention import plan_attention
-from samebits._device import DeviceLike, require_supported, resolve_device
-from samebits._library import dtype_name
-from samebits._linear import LinearMode, check_linear_mode
 from samebits.decoder.arguments import checked_sampling, checked_seeds, require_count
-from samebits.decoder.checkpoint import ModelName, load_tokenizer, load_transformers_model
-from samebits.decoder.config import ModelConfig, read_end_tokens
 from samebits.decoder.drafters import Drafter, DraftModel, Shortlist
 from samebits.decoder.generate import DraftSource, Generation, OnToken, Request, StopReason, decode
-from samebits.decoder.model import Transformer
 from samebits.decoder.passes import PREFILL_ROWS, PassRunner, Segment
 from samebits.decoder.rounds import Rounds
-from samebits.decoder.weights import Weights
+from samebits.models.checkpoint import ModelName, load_tokenizer, load_transformers_model
+from samebits.models.config import ModelConfig, read_end_tokens
+from samebits.models.transformer import Transformer
+from samebits.models.weights import Weights
+from samebits.ops.attention import plan_attention
+from samebits.ops.device import DeviceLike, require_supported, resolve_device
+from samebits.ops.library import dtype_name
+from samebits.ops.linear import LinearMode, check_linear_mode
 
 if TYPE_CHECKING:
     from samebits.factors import CandidateHead

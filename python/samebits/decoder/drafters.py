@@ -8,10 +8,10 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from samebits._candidate_head import candidate_head
-from samebits.decoder.model import PassInputs, Transformer
 from samebits.decoder.passes import PassRunner
 from samebits.decoder.state import BatchState
+from samebits.models.transformer import PassInputs, Transformer
+from samebits.ops.candidate_head import candidate_head
 
 
 @runtime_checkable

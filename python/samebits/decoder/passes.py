@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from samebits._rows import embed
 from samebits.decoder.graphs import Graphs, padded_rows
-from samebits.decoder.model import PassInputs, Transformer
+from samebits.models.transformer import PassInputs, Transformer
+from samebits.ops.rows import embed
 
 # Prompt rows in one pass: enough to fill a large GPU with tiles, few enough to keep the activations small.
 PREFILL_ROWS = 1024

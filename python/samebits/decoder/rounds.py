@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from samebits._sampling import log_probs
 from samebits.decoder.drafters import DraftModel, ModelDrafter
 from samebits.decoder.graphs import Download, is_queued, padded_rows
-from samebits.decoder.model import PassInputs
 from samebits.decoder.passes import PassRunner
 from samebits.decoder.state import BatchState, round_ops, upload
+from samebits.models.transformer import PassInputs
+from samebits.ops.sampling import log_probs
 
 DeviceDrafter = Literal["ngram"] | ModelDrafter | None
 """What writes a round's drafts. With `None` they are the host's."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from samebits._sampling import sample
+from samebits.ops.sampling import sample
 
 round_ops: Any = torch.ops._samebits_rounds
 

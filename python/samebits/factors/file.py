@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from samebits.decoder.checkpoint import import_extra
+from samebits.models.checkpoint import import_extra
 
 FileName = str | os.PathLike[str]
 

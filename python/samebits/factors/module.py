@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from samebits._candidate_head import candidate_head, plan_candidate_head
 from samebits._host import CandidateHeadPlan
-from samebits._quantize import quantization_of
 from samebits.factors.file import Factors, FileName, head_fingerprint
+from samebits.ops.candidate_head import candidate_head, plan_candidate_head
+from samebits.ops.quantize import quantization_of
 
 
 def _aligned(matrix: Tensor) -> Tensor:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits._device import DeviceLike, require_supported, resolve_device
-from samebits._quantize import Quantization
-from samebits.decoder.checkpoint import load_tokenizer, load_transformers_model
 from samebits.factors.file import Factors
 from samebits.factors.fit import check_fit, fit_factors
 from samebits.factors.recall import Recall, measure_recall
 from samebits.factors.states import Progress, sampled_states, text_states
+from samebits.models.checkpoint import load_tokenizer, load_transformers_model
+from samebits.ops.device import DeviceLike, require_supported, resolve_device
+from samebits.ops.quantize import Quantization
 
 DEFAULT_POSITIONS = 16_384
 _HELD_OUT = 8  # every eighth prompt, and every eighth piece of text

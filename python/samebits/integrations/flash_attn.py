@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits._attention import attention, merge_attention
-from samebits._cache import kv_write
 from samebits.integrations._layout import dense_rows, heads_first, peers_lse
+from samebits.ops.attention import attention, merge_attention
+from samebits.ops.cache import kv_write
 
 __all__ = ["flash_attn_with_kvcache"]
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from samebits._attention import merge_attention
-from samebits._mla import mla_attention
 from samebits.integrations._layout import heads_first, peers_lse
+from samebits.ops.attention import merge_attention
+from samebits.ops.mla import mla_attention
 
 __all__ = ["flash_mla_with_kvcache", "get_mla_metadata"]
 

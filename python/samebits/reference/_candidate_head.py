@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from samebits._quantize import INT4_GROUP
+from samebits.ops.quantize import INT4_GROUP
 from samebits.reference._linear import linear
 
 

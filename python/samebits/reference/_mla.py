@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from samebits._mla import result_dtype
+from samebits.ops.mla import result_dtype
 from samebits.reference._cache import FLOAT8_MAX, kv_write, real_values, sequences
 
 FLOAT8 = torch.float8_e4m3fn

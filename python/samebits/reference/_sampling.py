@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from samebits._sampling import RowPick
+from samebits.ops.sampling import RowPick
 
 
 def select(logits: Tensor) -> RowPick:

@@ -1,6 +1,6 @@
 """Runs transformers' own models on samebits' kernels."""
 
-from samebits.decoder.checkpoint import import_extra
+from samebits.models.checkpoint import import_extra
 
 import_extra("transformers")
 

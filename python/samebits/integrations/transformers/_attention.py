@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from samebits._attention import attention
 from samebits.integrations.transformers._mask import ADVICE, KeySpans, make_mask
+from samebits.ops.attention import attention
 
 NAME = "samebits"
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from samebits import reference
-from samebits._linear import linear
-from samebits._rows import rmsnorm
 from samebits.integrations._layout import dense_rows
+from samebits.ops.linear import linear
+from samebits.ops.rows import rmsnorm
 
 _ACTIVATIONS = (nn.GELU, nn.Hardswish, nn.LeakyReLU, nn.Mish, nn.ReLU, nn.ReLU6, nn.Sigmoid, nn.SiLU, nn.Tanh)
 

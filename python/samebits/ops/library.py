@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-_PATH = Path(__file__).with_name("libsamebits_torch.so")
+_PATH = Path(__file__).parents[1] / "libsamebits_torch.so"
 if not _PATH.exists():
     raise ImportError(f"samebits is not built: {_PATH} is missing. Run `pip install .` or `make build` in its folder.")
 if torch.__version__ < "2.10.0.dev0":  # compared as versions; the library would fail on a missing symbol

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from samebits import _host
-from samebits._device import DeviceLike, device_facts
 from samebits._host import CandidateHeadPlan, DeviceFacts
-from samebits._library import dtype_name, ops, refuse_gradients
-from samebits._quantize import Quantization, stored_dtype
+from samebits.ops.device import DeviceLike, device_facts
+from samebits.ops.library import dtype_name, ops, refuse_gradients
+from samebits.ops.quantize import Quantization, stored_dtype
 
 MAX_CANDIDATES = 256
 

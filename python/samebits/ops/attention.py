@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from samebits import _host
-from samebits._device import DeviceLike, device_facts
 from samebits._host import AttentionPlan, DeviceFacts
-from samebits._library import dtype_name, lse_like, ops, output_like, refuse_gradients
+from samebits.ops.device import DeviceLike, device_facts
+from samebits.ops.library import dtype_name, lse_like, ops, output_like, refuse_gradients
 
 Schedule = Literal["whole", "split", "balanced", "prefill"]
 

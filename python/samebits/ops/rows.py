@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from samebits._library import ops, output_like, refuse_gradients
+from samebits.ops.library import ops, output_like, refuse_gradients
 
 
 def embed(table: Tensor, ids: Tensor, *, out: Tensor | None = None) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from samebits._library import ops, refuse_gradients
+from samebits.ops.library import ops, refuse_gradients
 
 LinearMode = Literal["fixed", "rows", "gemm", "batched_gemv"]
 

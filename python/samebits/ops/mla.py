@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from samebits import _host
-from samebits._device import DeviceLike, device_facts
 from samebits._host import AttentionPlan, DeviceFacts
-from samebits._library import dtype_name, lse_like, ops, refuse_gradients
+from samebits.ops.device import DeviceLike, device_facts
+from samebits.ops.library import dtype_name, lse_like, ops, refuse_gradients
 
 MlaSchedule = Literal["whole", "split", "balanced"]
 MlaKernel = Literal["mma", "wgmma"]

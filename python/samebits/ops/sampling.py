@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from samebits._library import ops, refuse_gradients
+from samebits.ops.library import ops, refuse_gradients
 
 
 class RowPick(NamedTuple):

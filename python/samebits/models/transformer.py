@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from samebits._attention import attention
-from samebits._cache import rope_kv_write
-from samebits._linear import LinearMode, linear
-from samebits._rows import add_rmsnorm, embed, gated_silu, rmsnorm
-from samebits.decoder.config import ModelConfig
-from samebits.decoder.weights import Layer, Projection, Weights
+from samebits.models.config import ModelConfig
+from samebits.models.weights import Layer, Projection, Weights
+from samebits.ops.attention import attention
+from samebits.ops.cache import rope_kv_write
+from samebits.ops.linear import LinearMode, linear
+from samebits.ops.rows import add_rmsnorm, embed, gated_silu, rmsnorm
 
 _SMALL_MATRIX_BYTES, _FEW_ROWS = 24 << 20, 8
 

@@ -1,9 +1,8 @@
 """attention beside cuDNN, SDPA's flash backend, FlashInfer and its XQA, and its variants beside itself."""
 
-import argparse
 import importlib.metadata
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +10,13 @@ from torch import Tensor
 
 import samebits
 from attention_peers import PEERS, Kernel, Shape, ours
-from timing import Row, graph_us, input_sets, read_floor_us, report, require_close
+from harness import Benchmark, Case, Row
+from timing import graph_us, input_sets, machine, read_floor_us, require_close
 
 FLOAT8 = torch.float8_e4m3fn
 
 
-class Case(NamedTuple):
+class Contest(NamedTuple):
     group: str
     shape: Shape
     lanes: int | None = None
@@ -33,18 +33,18 @@ DECODE = [(1, 1024), (1, 8192), (1, 32768), (1, 131072), (8, 8192), (64, 1024), 
 DECODE += [(12, 8192), (24, 8192)]
 VERIFY = [(1, 1024), (1, 8192), (1, 32768), (8, 8192), (64, 8192)]
 
-CASES = [
-    *(Case("decode", uniform(batch, 1, keys)) for batch, keys in DECODE),
-    *(Case("verify", uniform(batch, 8, keys)) for batch, keys in VERIFY),
-    Case("skewed", Shape((65536,) + (512,) * 63), peers=["flashinfer"]),
+CONTESTS = [
+    *(Contest("decode", uniform(batch, 1, keys)) for batch, keys in DECODE),
+    *(Contest("verify", uniform(batch, 8, keys)) for batch, keys in VERIFY),
+    Contest("skewed", Shape((65536,) + (512,) * 63), peers=["flashinfer"]),
     *(
-        Case("heads", uniform(batch, 1, 8192, **heads))
+        Contest("heads", uniform(batch, 1, 8192, **heads))
         for heads in ({"head_dim": 64}, {"head_dim": 256}, {"kv_heads": 32}, {"q_heads": 64})
         for batch in (1, 16)
     ),
-    Case("few heads", uniform(1, 1, 131072, q_heads=4, kv_heads=1), lanes=128),
-    Case("few heads", uniform(1, 1, 131072, q_heads=8, kv_heads=2), lanes=64),
-    Case("prefill", uniform(1, 2048, 2048), peers=["cudnn", "flash"]),
+    Contest("few heads", uniform(1, 1, 131072, q_heads=4, kv_heads=1), lanes=128),
+    Contest("few heads", uniform(1, 1, 131072, q_heads=8, kv_heads=2), lanes=64),
+    Contest("prefill", uniform(1, 2048, 2048), peers=["cudnn", "flash"]),
 ]
 
 
@@ -93,74 +93,73 @@ def planned_us(shape: Shape, **options: Any) -> float:
     return samebits.plan_attention(*sizes, **options).estimated_us
 
 
-def against_peers(case: Case, peers: Sequence[str]) -> Row:
-    shape, inputs = case.shape, Inputs(case.shape)
+def against_peers(contest: Contest, peers: Sequence[str]) -> Row:
+    shape, inputs = contest.shape, Inputs(contest.shape)
     want = inputs.expected(shape)
-    our_us = inputs.time("samebits", ours(shape, lanes=case.lanes), want)
+    our_us = inputs.time("samebits", ours(shape, lanes=contest.lanes), want)
     times = {}
-    for name in (name for name in peers if name in case.peers):
+    for name in (name for name in peers if name in contest.peers):
         try:
             times[name] = inputs.time(name, PEERS[name](shape), want)
         except NotImplementedError:
             continue
         except RuntimeError as error:
-            print(f"# {name} refuses {describe(case.group, shape)}: {str(error).splitlines()[0]}")
+            print(f"# {name} refuses {describe(contest.group, shape)}: {str(error).splitlines()[0]}")
     return {
-        **describe(case.group, shape),
         "ours_us": our_us,
         "ratio": our_us / min(times.values()) if times else None,
         "read_share": read_floor_us(shape.cache_bytes()) / our_us,
-        "planned_us": planned_us(shape, lanes=case.lanes),
+        "planned_us": planned_us(shape, lanes=contest.lanes),
         **{f"{name}_us": time for name, time in times.items()},
     }
 
 
-def against_itself() -> Iterator[Row]:
-    """The ratio is a variant's time over that of the plain call on `base`."""
+def against_itself(group: str, base: Shape, shape: Shape, layout: dict[str, Any], options: dict[str, Any]) -> Row:
+    """The ratio is a variant's time over that of the plain call on `base`. `layout` goes to the variant's `Inputs`."""
+    inputs, plain = Inputs(shape, **layout), Inputs(base)
+    cache_dtype = inputs[0][1].dtype
+    if cache_dtype == FLOAT8:
+        options = options | dict.fromkeys(("k_scale", "v_scale"), torch.ones(1, device="cuda"))
+    base_us = plain.time("samebits", ours(base), plain.expected(base))
+    want = inputs.expected(shape, slice(-options.get("window", 0), None))
+    our_us = inputs.time(group, ours(shape, **options), want)
+    return {
+        "ours_us": our_us,
+        "ratio": our_us / base_us,
+        "read_share": read_floor_us(base.cache_bytes(cache_dtype.itemsize)) / our_us,
+        "planned_us": planned_us(shape, cache_dtype=cache_dtype, window=options.get("window")),
+        "plain_us": base_us,
+    }
 
-    def compare(group: str, base: Shape, shape: Shape, inputs: Inputs, **options: Any) -> Row:
-        plain = Inputs(base)
-        base_us = plain.time("samebits", ours(base), plain.expected(base))
-        want = inputs.expected(shape, slice(-options.get("window", 0), None))
-        our_us = inputs.time(group, ours(shape, **options), want)
-        cache_dtype = inputs[0][1].dtype
-        return {
-            **describe(group, shape),
-            "ours_us": our_us,
-            "ratio": our_us / base_us,
-            "read_share": read_floor_us(base.cache_bytes(cache_dtype.itemsize)) / our_us,
-            "planned_us": planned_us(shape, cache_dtype=cache_dtype, window=options.get("window")),
-            "plain_us": base_us,
-        }
 
+def cases(peers: Sequence[str]) -> Iterator[Case]:
+    def variant(group: str, base: Shape, shape: Shape, layout: dict[str, Any], **options: Any) -> Case:
+        return Case(describe(group, shape), partial(against_itself, group, base, shape, layout, options))
+
+    for contest in CONTESTS:
+        yield Case(describe(contest.group, contest.shape), partial(against_peers, contest, peers))
     for shape in (uniform(1, 1, 8192), uniform(1, 1, 32768), uniform(64, 1, 1024), uniform(8, 8, 8192)):
         for page in (16, 64):
-            yield compare(f"pages of {page}", shape, shape, Inputs(shape), page=page)
-    scale = torch.ones(1, device="cuda")
+            yield variant(f"pages of {page}", shape, shape, {}, page=page)
     for shape in (uniform(1, 1, 32768), uniform(8, 1, 32768)):
-        yield compare("float8", shape, shape, Inputs(shape, FLOAT8), k_scale=scale, v_scale=scale)
+        yield variant("float8", shape, shape, {"dtype": FLOAT8})
     long, short = uniform(1, 1, 131072), uniform(1, 1, 1024)
-    yield compare("window of 4096", uniform(1, 1, 4096), long, Inputs(long, step=4096), window=4096)
-    yield compare("capacity 131072", short, short, Inputs(short, tokens=131072, step=1024))
+    yield variant("window of 4096", uniform(1, 1, 4096), long, {"step": 4096}, window=4096)
+    yield variant("capacity 131072", short, short, {"tokens": 131072, "step": 1024})
+
+
+def card_and_versions(peers: Sequence[str]) -> str:
+    versions = [f"cuDNN {torch.backends.cudnn.version()}"]
+    if {"flashinfer", "xqa"} & set(peers):
+        versions.append(f"FlashInfer {importlib.metadata.version('flashinfer-python')}")
+    return machine(*versions)
 
 
 def main() -> None:
-    groups = [*dict.fromkeys(case.group for case in CASES), "variants"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--cases", nargs="+", choices=groups, default=groups)
-    parser.add_argument("--output", type=Path, help="a CSV file to write")
-    arguments = parser.parse_args()
-
-    def rows() -> Iterator[Row]:
-        yield from (against_peers(case, arguments.peers) for case in CASES if case.group in arguments.cases)
-        if "variants" in arguments.cases:
-            yield from against_itself()
-
-    versions = f"cuDNN {torch.backends.cudnn.version()}"
-    if {"flashinfer", "xqa"} & set(arguments.peers):
-        versions += f"; FlashInfer {importlib.metadata.version('flashinfer-python')}"
-    report(rows(), arguments.output, versions)
+    benchmark = Benchmark(__doc__)
+    benchmark.add_setting("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    arguments = benchmark.parse_args()
+    benchmark.run(cases(arguments.peers), arguments, partial(card_and_versions, arguments.peers))
 
 
 if __name__ == "__main__":

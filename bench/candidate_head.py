@@ -1,19 +1,16 @@
-"""candidate_head beside the same three stages as torch ops, and beside the full head with topk.
+"""candidate_head beside the same three stages as torch ops, and beside the full head with topk."""
 
-python bench/candidate_head.py [-o bench/results/candidate_head.csv]
-"""
-
-import argparse
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Literal
+from functools import lru_cache, partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 import samebits
-from timing import Row, graph_us, input_sets, read_floor_us, report
+from harness import Benchmark, Case, Row
+from timing import graph_us, input_sets, machine, read_floor_us
 
 # Hidden size, vocabulary, rank, candidates, and the form of `up`.
 SHAPES: list[tuple[int, int, int | None, int, Literal["int8", "int4"] | None]] = [
@@ -39,7 +36,7 @@ def torch_stages(hidden: Tensor, down: Tensor, up: Tensor, lm_head: Tensor, cand
     return ids.gather(1, order), logits.log_softmax(-1)
 
 
-class Case:
+class Head:
     def __init__(
         self, width: int, vocab: int, rank: int | None, candidates: int, form: Literal["int8", "int4"] | None
     ) -> None:
@@ -81,12 +78,11 @@ class Case:
         graph_us(ours, sets)  # lets the card settle after the check's float64 work
         other_bytes = 2 * self.width * ((self.rank or 0) + rows * self.candidates)
         row = {
-            "hidden": self.width, "vocab": self.vocab, "rank": self.rank or "none", "candidates": self.candidates,
-            "up": self.form or "float16", "rows": rows, "workspace_mb": plan.workspace_bytes / 1e6,
+            "workspace_mb": plan.workspace_bytes / 1e6,
             "samebits_us": (ours_us := graph_us(ours, sets)),
             "read_floor_us": read_floor_us(self.up_bytes + other_bytes),
             "full_head_us": graph_us(lambda _: linear(hidden, self.lm_head).topk(self.candidates), 1),
-        }  # fmt: skip
+        }
         if self.form is None and (down := self.down) is not None:
             peer_us = graph_us(
                 lambda i: torch_stages(hidden, down, self.ups[i][0], self.lm_head, self.candidates), sets
@@ -95,15 +91,22 @@ class Case:
         return row
 
 
-def measure_all() -> Iterator[Row]:
+def cases() -> Iterator[Case]:
+    head = lru_cache(maxsize=1)(Head)  # a shape's row counts share its weights
+
+    def measure(shape: tuple[Any, ...], rows: int) -> Row:
+        return head(*shape).measure(rows)
+
     for shape in SHAPES:
-        yield from map(Case(*shape).measure, ROWS)
+        width, vocab, rank, candidates, form = shape
+        key = {"hidden": width, "vocab": vocab, "rank": rank or "none", "candidates": candidates}
+        for rows in ROWS:
+            yield Case({**key, "up": form or "float16", "rows": rows}, partial(measure, shape, rows))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-o", "--output", type=Path, help="a CSV file to write")
-    report(measure_all(), parser.parse_args().output)
+    benchmark = Benchmark(__doc__)
+    benchmark.run(cases(), benchmark.parse_args(), machine)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The CPU backend beside torch's best form of each call, and beside a plain read of the same bytes.
 
-python bench/cpu.py kernels|model|isa|scaling [--output bench/results/cpu_NAME.csv]
+python bench/cpu.py kernels|model|isa|scaling [-k WORDS] [--output bench/results/cpu_NAME.csv]
 """
 
 import argparse
@@ -9,17 +9,19 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 import torch
 
 import cpu_cases
 import samebits
-from cpu_cases import Case
-from timing import Row, report
+from cpu_cases import Calls
+from harness import Benchmark, Case, Row
+from timing import machine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL_DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 
 
 def interleaved_ms(calls: Mapping[str, Callable[[int], object]], seconds: float) -> dict[str, float]:
@@ -36,22 +38,23 @@ def interleaved_ms(calls: Mapping[str, Callable[[int], object]], seconds: float)
     return {name: 1e3 * statistics.median(values[1:]) for name, values in times.items()}
 
 
-def beside_torch(case: Case, seconds: float) -> Row:
+def beside_torch(make: Callable[[], Calls], seconds: float) -> Row:
+    case = make()
     case.check()
     times = interleaved_ms({"ours": case.ours, "read": case.read, **case.peers}, seconds)
     best = min(case.peers, key=times.__getitem__)
     return {
-        "case": case.name, "ours_ms": times["ours"], "torch_ms": times[best], "torch_form": best,
+        "ours_ms": times["ours"], "torch_ms": times[best], "torch_form": best,
         "read_ms": times["read"], "ratio": times["ours"] / times[best],
     }  # fmt: skip
 
 
-def kernels(arguments: argparse.Namespace) -> Iterator[Row]:
-    for case in cpu_cases.matching(cpu_cases.CASES, arguments.only):
-        yield beside_torch(case, arguments.seconds)
+def kernels(arguments: argparse.Namespace) -> Iterator[Case]:
+    for name, make in cpu_cases.CASES.items():
+        yield Case({"case": name}, partial(beside_torch, make, arguments.seconds))
 
 
-def under_each_isa(case: Case) -> dict[str, Callable[[int], object]]:
+def under_each_isa(case: Calls) -> dict[str, Callable[[int], object]]:
     """Our call under each instruction set, up to the default."""
     default = samebits.cpu_isa()
 
@@ -64,38 +67,45 @@ def under_each_isa(case: Case) -> dict[str, Callable[[int], object]]:
     return {f"{isa}_ms": partial(call, isa) for isa in names[: names.index(default) + 1]}
 
 
-def instruction_sets(arguments: argparse.Namespace) -> Iterator[Row]:
-    for case in cpu_cases.matching(cpu_cases.MAIN_CASES, arguments.only):
-        calls = under_each_isa(case)
+def instruction_sets(arguments: argparse.Namespace) -> Iterator[Case]:
+    def measure(make: Callable[[], Calls]) -> Row:
+        calls = under_each_isa(make())
         portable = interleaved_ms({"portable_ms": calls.pop("portable_ms")}, 0)
-        yield {"case": case.name, **portable, **(interleaved_ms(calls, arguments.seconds) if calls else {})}
+        return {**portable, **(interleaved_ms(calls, arguments.seconds) if calls else {})}
+
+    for name, make in cpu_cases.MAIN_CASES.items():
+        yield Case({"case": name}, partial(measure, make))
 
 
-def scaling(arguments: argparse.Namespace) -> Iterator[Row]:
+def scaling(arguments: argparse.Namespace) -> Iterator[Case]:
     """From 1 thread to 16, as far as there are cores. Where the default is AVX-512, AVX2 stands beside it."""
-    counts = [count for count in (1, 2, 4, 8, 16) if count <= len(os.sched_getaffinity(0))]
-    for case in cpu_cases.matching(cpu_cases.SCALING_CASES, arguments.only):
+
+    @lru_cache(maxsize=1)  # a case holds a lot of memory
+    def checked(name: str) -> Calls:
+        case = cpu_cases.SCALING_CASES[name]()
         case.check()
-        form, peer = next(iter(case.peers.items()))
-        calls = {"ours_ms": case.ours, "read_ms": case.read, "torch_ms": peer}
+        return case
+
+    @cache
+    def times(name: str, threads: int) -> dict[str, float]:
+        case = checked(name)
+        calls = {"ours_ms": case.ours, "read_ms": case.read, "torch_ms": next(iter(case.peers.values()))}
         if samebits.cpu_isa() == "avx512":
             calls["avx2_ms"] = under_each_isa(case)["avx2_ms"]
-        for threads in counts:
-            torch.set_num_threads(threads)
-            times = interleaved_ms(calls, arguments.seconds / 25)
-            if threads == 1:
-                alone = times["ours_ms"]
-            yield {
-                "case": case.name,
-                "threads": threads,
-                "speedup": alone / times["ours_ms"],
-                **times,
-                "torch_form": form,
-            }
+        torch.set_num_threads(threads)
+        return interleaved_ms(calls, arguments.seconds / 25)
+
+    def measure(name: str, threads: int) -> Row:
+        speedup = times(name, 1)["ours_ms"] / times(name, threads)["ours_ms"]
+        return {"speedup": speedup, **times(name, threads), "torch_form": next(iter(checked(name).peers))}
+
+    counts = [count for count in (1, 2, 4, 8, 16) if count <= len(os.sched_getaffinity(0))]
+    for name, threads in itertools.product(cpu_cases.SCALING_CASES, counts):
+        yield Case({"case": name, "threads": threads}, partial(measure, name, threads))
 
 
-def model(arguments: argparse.Namespace) -> Iterator[Row]:
-    """One greedy step after 128 tokens, from the token going in to the next one coming out."""
+def model_times(arguments: argparse.Namespace) -> dict[str, float]:
+    """One greedy step after 128 tokens, from the token going in to the next one coming out, in each dtype."""
     from transformers import AutoModelForCausalLM
 
     from samebits.decoder.passes import PassRunner, Segment
@@ -121,15 +131,21 @@ def model(arguments: argparse.Namespace) -> Iterator[Row]:
         calls[f"{name} transformers"], calls[f"{name} read"] = their_step, lambda _: weights.sum()
         calls[f"{name} step"], calls[f"{name} verify"] = our_pass(1), our_pass(5)
 
-    dtypes = {"bfloat16": torch.bfloat16, "float32": torch.float32}
-    for name, dtype in dtypes.items():
+    for name, dtype in MODEL_DTYPES.items():
         add_calls(name, dtype)
-    times = interleaved_ms(calls, 5 * arguments.seconds)
-    their_best = min(times[f"{name} transformers"] for name in dtypes)
-    for name in dtypes:
-        row = {f"{part}_ms": times[f"{name} {part}"] for part in ("step", "transformers", "read", "verify")}
-        ratios = {"ratio": row["step_ms"] / their_best, "verify_ratio": row["verify_ms"] / row["step_ms"]}
-        yield {"dtype": name, **row, **ratios}
+    return interleaved_ms(calls, 5 * arguments.seconds)
+
+
+def model(arguments: argparse.Namespace) -> Iterator[Case]:
+    """The ratio is over transformers in its faster dtype, so either case times both dtypes."""
+    times = cache(partial(model_times, arguments))
+
+    def measure(name: str) -> Row:
+        their_best = min(times()[f"{dtype} transformers"] for dtype in MODEL_DTYPES)
+        row = {f"{part}_ms": times()[f"{name} {part}"] for part in ("step", "transformers", "read", "verify")}
+        return {**row, "ratio": row["step_ms"] / their_best, "verify_ratio": row["verify_ms"] / row["step_ms"]}
+
+    return (Case({"dtype": name}, partial(measure, name)) for name in MODEL_DTYPES)
 
 
 def processor() -> str:
@@ -140,16 +156,14 @@ def processor() -> str:
 
 def main() -> None:
     modes = {"kernels": kernels, "model": model, "isa": instruction_sets, "scaling": scaling}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("mode", choices=modes)
-    parser.add_argument("--only", default="", help="a regular expression for the cases to run")
-    parser.add_argument("--seconds", type=float, default=2.0, help="about how long to time each case")
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--output", type=Path, help="a CSV file to write")
-    arguments = parser.parse_args()
-    machine = f"{processor()}; {samebits.cpu_isa()}; {torch.get_num_threads()} threads"
+    benchmark = Benchmark(__doc__)
+    benchmark.add_argument("mode", choices=modes)
+    benchmark.add_argument("--seconds", type=float, default=2.0, help="about how long to time each case")
+    benchmark.add_setting("--model", default=MODEL)
+    arguments = benchmark.parse_args()
+    device = f"{processor()}; {samebits.cpu_isa()}; {torch.get_num_threads()} threads"
     with torch.inference_mode():
-        report(modes[arguments.mode](arguments), arguments.output, device=machine)
+        benchmark.run(modes[arguments.mode](arguments), arguments, partial(machine, device=device))
 
 
 if __name__ == "__main__":

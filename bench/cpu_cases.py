@@ -1,9 +1,8 @@
 """The calls that bench/cpu.py times. Each takes a number, which picks one of several sets of inputs."""
 
 import math
-import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
@@ -19,12 +18,11 @@ COLD_BYTES = 600_000_000  # of all the sets of a case, so that no call finds its
 
 
 @dataclass(frozen=True)
-class Case:
+class Calls:
     ours: Callable[[int], object]
     peers: Mapping[str, Callable[[int], object]]  # torch's forms of the call, the usual best one first
     read: Callable[[int], object]
     check: Callable[[], None]
-    name: str = ""
 
 
 class InputSets:
@@ -45,7 +43,7 @@ class InputSets:
 
 def attention(
     dtype: torch.dtype, rows: int, keys: int = 8192, heads: tuple[int, int] = (32, 8), stored: torch.dtype | None = None
-) -> Case:
+) -> Calls:
     """Torch has no float8 cache, so it reads one of `dtype`. It is spared the causal mask where that helps it."""
     shape = (2, 1, heads[1], keys, 128)
     q, caches = torch.randn(1, heads[0], rows, 128).to(dtype), InputSets(torch.randn(shape).to(stored or dtype))
@@ -61,10 +59,10 @@ def attention(
         "folded": lambda i: folded(theirs(i)),
         "enable_gqa": lambda i: scaled_dot_product_attention(q, *theirs(i), enable_gqa=True, is_causal=rows == keys),
     }
-    return Case(lambda i: samebits.attention(q, *caches(i)), peers, caches.read, check)
+    return Calls(lambda i: samebits.attention(q, *caches(i)), peers, caches.read, check)
 
 
-def mla(heads: int, packed: bool = False) -> Case:
+def mla(heads: int, packed: bool = False) -> Calls:
     """One row over 8,192 keys. Torch has no 656-byte format, so it reads bfloat16."""
     q, theirs = torch.randn(1, heads, 1, 576).to(BFLOAT16), InputSets(torch.randn(1, 8192, 576).to(BFLOAT16))
     caches = theirs
@@ -87,10 +85,10 @@ def mla(heads: int, packed: bool = False) -> Case:
         for peer in (matmuls, folded):
             require_close("mla_attention", ours(0).flatten(), peer(0).flatten(), 0.1 if packed else 2e-2)
 
-    return Case(ours, {"matmuls": matmuls, "folded": folded}, caches.read, check)
+    return Calls(ours, {"matmuls": matmuls, "folded": folded}, caches.read, check)
 
 
-def projection(dtype: torch.dtype, rows: int) -> Case:
+def projection(dtype: torch.dtype, rows: int) -> Calls:
     x, weights = torch.randn(rows, 4096).to(dtype), InputSets(torch.randn(4096, 4096).to(dtype))
     peers = {"linear": lambda i: linear(x, weights(i)), "weight first": lambda i: weights(i) @ x.T}
     if rows == 1:
@@ -99,10 +97,10 @@ def projection(dtype: torch.dtype, rows: int) -> Case:
     def check() -> None:
         require_close("linear", samebits.linear(x, weights(0)), linear(x, weights(0)))
 
-    return Case(lambda i: samebits.linear(x, weights(i)), peers, weights.read, check)
+    return Calls(lambda i: samebits.linear(x, weights(i)), peers, weights.read, check)
 
 
-def head(rows: int, rank: int | None, form: Literal["int8", "int4"] | None = None) -> Case:
+def head(rows: int, rank: int | None, form: Literal["int8", "int4"] | None = None) -> Calls:
     """64 candidates of Llama-3.2-1B's head, beside torch's full head. With no rank, our own full head."""
     hidden = torch.randn(rows, 2048).to(BFLOAT16)
     lm_head = torch.empty(128256, 2048, dtype=BFLOAT16).normal_(std=0.02)
@@ -112,7 +110,7 @@ def head(rows: int, rank: int | None, form: Literal["int8", "int4"] | None = Non
         **({"full head, mv": lambda _: lm_head.mv(hidden[0]).topk(64)} if rows == 1 else {}),
     }
     if rank is None:
-        return Case(
+        return Calls(
             lambda _: samebits.linear(hidden, lm_head).topk(64),
             peers,
             lambda _: lm_head.view(torch.float32).sum(),
@@ -131,7 +129,7 @@ def head(rows: int, rank: int | None, form: Literal["int8", "int4"] | None = Non
         if (ours(0)[0][:, :, None] == want[:, None]).any(-1).float().mean() < 0.95:
             raise AssertionError("candidate_head is wrong: its ids are not the reference's")
 
-    return Case(ours, peers, lambda _: copy.view(torch.float32).sum(), check)
+    return Calls(ours, peers, lambda _: copy.view(torch.float32).sum(), check)
 
 
 MAIN_CASES = {
@@ -166,8 +164,3 @@ SCALING_CASES = {
     **{name: make for name, make in MAIN_CASES.items() if "bfloat16" in name},
     "attention bfloat16 one KV head 32768 keys": partial(attention, BFLOAT16, 1, 32768, (8, 1)),
 }
-
-
-def matching(cases: Mapping[str, Callable[[], Case]], pattern: str) -> Iterator[Case]:
-    """Makes one case at a time, since each holds a lot of memory."""
-    return (replace(make(), name=name) for name, make in cases.items() if re.search(pattern, name))

@@ -1,8 +1,7 @@
 """How many greedy texts change when prompts are batched, or drafted: samebits beside transformers, in bfloat16."""
 
-import argparse
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +9,8 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import samebits
-from timing import Row, report
+from harness import Benchmark, Case, Row
+from timing import machine
 
 NEW_TOKENS, DRAFT_TOKENS = 96, 4
 REQUESTS = [
@@ -45,12 +45,17 @@ def with_transformers(model: Any, tokenizer: Any) -> Generate:
     return generate
 
 
-def with_samebits(decoder: samebits.Decoder) -> Generate:
+def with_samebits(model: Any, tokenizer: Any) -> Generate:
+    decoder = samebits.Decoder.from_transformers(model, tokenizer=tokenizer)
+
     def generate(prompts: list[str], draft: bool) -> list[list[int]]:
         results = decoder.generate(prompts, NEW_TOKENS, "ngram" if draft else None, DRAFT_TOKENS)
         return [result.tokens for result in results]
 
     return generate
+
+
+ENGINES = {"samebits": with_samebits, "transformers": with_transformers}
 
 
 def count_changes(generate: Generate, prompts: list[str]) -> dict[str, object]:
@@ -64,29 +69,22 @@ def count_changes(generate: Generate, prompts: list[str]) -> dict[str, object]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--output", type=Path, help="a CSV file to write")
-    arguments = parser.parse_args()
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16).to(
-        arguments.device
-    )
+def measure(engine: str, name: str, device: str) -> Row:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(device)
     chats = [[{"role": "user", "content": request}] for request in REQUESTS]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-    engines = {
-        "samebits": with_samebits(samebits.Decoder.from_transformers(model, tokenizer=tokenizer)),
-        "transformers": with_transformers(model, tokenizer),
-    }
+    return {"device": device, **count_changes(ENGINES[engine](model, tokenizer), prompts)}
 
-    def rows() -> Iterator[Row]:
-        for name, generate in engines.items():
-            yield {"engine": name, "device": arguments.device, **count_changes(generate, prompts)}
 
-    report(rows(), arguments.output, f"transformers {transformers.__version__}")
+def main() -> None:
+    benchmark = Benchmark(__doc__)
+    benchmark.add_setting("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    benchmark.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    arguments = benchmark.parse_args()
+    cases = (Case({"engine": name}, partial(measure, name, arguments.model, arguments.device)) for name in ENGINES)
+    device = "CPU" if arguments.device == "cpu" else ""
+    benchmark.run(cases, arguments, partial(machine, f"transformers {transformers.__version__}", device=device))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,18 @@
 """What each drafter gains or loses on real weights, one prompt at a time. Every drafter must give the same text."""
 
 import argparse
+import itertools
 import time
 from collections.abc import Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from harness import Benchmark, Case, Row
 from samebits import CandidateHead, Decoder
-from timing import Row, report
+from timing import machine
 
 NOTICE = (
     "The town library will close for repairs on the first of March and open again in the middle of May. During that "
@@ -32,55 +37,63 @@ PROMPTS = {
 }
 
 
-def measure(target: Decoder, drafters: dict[str, dict[str, Any]], kind: str, **settings: Any) -> Iterator[Row]:
-    chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS[kind]]
-    prompts = target.tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-    plain = None
-    for name, drafting in drafters.items():
+def cases(arguments: argparse.Namespace) -> Iterator[Case]:
+    @cache
+    def model(name: str, role: str) -> Decoder:
+        """`role` keeps the target and the draft model apart, even if they are the same checkpoint."""
+        return Decoder.from_pretrained(name, arguments.device)
+
+    @cache
+    def drafting(drafter: str) -> dict[str, Any]:
+        if drafter in ("none", "ngram"):
+            return {"draft": None if drafter == "none" else drafter}
+        draft = model(arguments.draft, "draft")
+        head = None if drafter == "model" else CandidateHead.from_file(arguments.draft_head, draft.lm_head)
+        return {"draft": draft, "draft_head": head}
+
+    @cache
+    def timed(kind: str, temperature: float, drafter: str) -> tuple[list[Any], float]:
+        """The results, and the seconds that they took."""
+        target = model(arguments.target, "target")
+        settings = {"temperature": temperature, "max_new_tokens": arguments.max_new_tokens, **drafting(drafter)}
+        chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS[kind]]
+        prompts = target.tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
         if target.device.type == "cuda":  # grows the cache to the longest prompt, then captures each one's graphs
             for prompt in [max(prompts, key=len), *prompts]:
-                target.generate([prompt], **settings, **drafting)
+                target.generate([prompt], **settings)
         start = time.perf_counter()
-        results = [target.generate([prompt], **settings, **drafting)[0] for prompt in prompts]
-        seconds = time.perf_counter() - start
-        texts = [result.tokens for result in results]
-        plain = plain or (texts, seconds)
-        if texts != plain[0]:
-            raise AssertionError(f"{name} changed the text")
-        tokens = sum(map(len, texts))
-        yield {
-            "prompts": kind,
-            "temperature": settings["temperature"],
-            "draft": name,
+        results = [target.generate([prompt], **settings)[0] for prompt in prompts]
+        return results, time.perf_counter() - start
+
+    def measure(kind: str, temperature: float, drafter: str) -> Row:
+        plain, plain_seconds = timed(kind, temperature, "none")
+        results, seconds = timed(kind, temperature, drafter)
+        if [result.tokens for result in results] != [result.tokens for result in plain]:
+            raise AssertionError(f"{drafter} changed the text")
+        tokens = sum(len(result.tokens) for result in results)
+        return {
             "tokens": tokens,
             "tokens_per_pass": tokens / sum(result.passes for result in results),
             "tokens_per_s": tokens / seconds,
-            "speedup": plain[1] / seconds,
+            "speedup": plain_seconds / seconds,
         }
+
+    drafters = ["none", "ngram", "model", *(["model with head"] if arguments.draft_head else [])]
+    for temperature, kind, drafter in itertools.product(arguments.temperatures, PROMPTS, drafters):
+        key = {"prompts": kind, "temperature": temperature, "draft": drafter}
+        yield Case(key, partial(measure, kind, temperature, drafter))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--draft-head", type=Path, help="the draft model's factors, from `samebits factorize`")
-    parser.add_argument("--temperatures", nargs="+", type=float, default=[0.0, 0.7])
-    parser.add_argument("--max-new-tokens", type=int, default=96)
-    parser.add_argument("--device")
-    parser.add_argument("--output", type=Path, help="a CSV file to write")
-    arguments = parser.parse_args()
-    target, draft = (Decoder.from_pretrained(name, arguments.device) for name in (arguments.target, arguments.draft))
-    drafters: dict[str, dict[str, Any]] = {"none": {}, "ngram": {"draft": "ngram"}, "model": {"draft": draft}}
-    if arguments.draft_head is not None:
-        head = CandidateHead.from_file(arguments.draft_head, draft.lm_head)
-        drafters["model with head"] = {"draft": draft, "draft_head": head}
-    rows = (
-        row
-        for temperature in arguments.temperatures
-        for kind in PROMPTS
-        for row in measure(target, drafters, kind, temperature=temperature, max_new_tokens=arguments.max_new_tokens)
-    )
-    report(rows, arguments.output, device="CPU" if target.device.type == "cpu" else "")
+    benchmark = Benchmark(__doc__)
+    benchmark.add_setting("--target", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    benchmark.add_setting("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    benchmark.add_setting("--max-new-tokens", type=int, default=96)
+    benchmark.add_argument("--draft-head", type=Path, help="the draft model's factors, from `samebits factorize`")
+    benchmark.add_argument("--temperatures", nargs="+", type=float, default=[0.0, 0.7])
+    benchmark.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    arguments = benchmark.parse_args()
+    benchmark.run(cases(arguments), arguments, partial(machine, device="CPU" if arguments.device == "cpu" else ""))
 
 
 if __name__ == "__main__":

@@ -4,11 +4,10 @@ A step is the time from one token to the next in `generate`, host included, at 1
 three texts' means. Its peer is a replayed graph with no host work. `pass_us` is our pass alone, timed as the peer is.
 """
 
-import argparse
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -17,8 +16,9 @@ from torch import Tensor
 
 import samebits
 from generate_peer import compiled_step
+from harness import Benchmark, Case, Row
 from samebits.models.transformer import PassInputs, Transformer
-from timing import Row, graph_us, report, require_close
+from timing import graph_us, machine, require_close
 
 VOCAB, KEYS, PREFILL = 128256, 1024, 2048
 WARM_TOKENS, TIMED_TOKENS, TEXTS = 8, 128, 3
@@ -26,7 +26,6 @@ SHAPES = {
     "1b": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
     "8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
 }
-CASES = ("step", "verify", "ngram", "batch", "prefill")
 # Two bfloat16 forward passes drift apart layer by layer; a wrong one is off by about 1.
 TOLERANCE = 0.2
 
@@ -65,8 +64,8 @@ def forward_pass(model: Transformer, tokens: Tensor, cache: Tensor) -> Callable[
     return lambda: model.head(model.forward(inputs, cache), logits)
 
 
-def compared(case: str, ours: float, peer: str, theirs: float, **more: float) -> Row:
-    return {"case": case, "ours_us": ours, "peer": peer, "peer_us": theirs, "ratio": ours / theirs, **more}
+def compared(ours: float, peer: str, theirs: float, **more: float) -> Row:
+    return {"ours_us": ours, "peer": peer, "peer_us": theirs, "ratio": ours / theirs, **more}
 
 
 def step(decoder: samebits.Decoder, batch: int) -> Row:
@@ -76,12 +75,10 @@ def step(decoder: samebits.Decoder, batch: int) -> Row:
     require_close("samebits", ours(), theirs(), TOLERANCE)
     pass_us, peer_us = graph_us(lambda _: ours(), 1), graph_us(lambda _: theirs().argmax(-1), 1)
     us, _ = token_us(decoder, batch)
-    return compared(
-        f"step, batch {batch}", us, "compiled torch", peer_us, pass_us=pass_us, tokens_per_s=batch * 1e6 / us
-    )
+    return compared(us, "compiled torch", peer_us, pass_us=pass_us, tokens_per_s=batch * 1e6 / us)
 
 
-def verify(decoder: samebits.Decoder) -> Iterator[Row]:
+def verify(decoder: samebits.Decoder, rows: int) -> Row:
     cache = decoder._model.new_cache(1, KEYS).normal_()
 
     def pass_us(rows: int) -> float:
@@ -89,14 +86,14 @@ def verify(decoder: samebits.Decoder) -> Iterator[Row]:
         return graph_us(lambda _: call(), 1)
 
     one_row = pass_us(1)
-    return (compared(f"verify, {rows} rows", pass_us(rows), "our pass of 1 row", one_row) for rows in (8, 16))
+    return compared(pass_us(rows), "our pass of 1 row", one_row)
 
 
 def ngram(decoder: samebits.Decoder) -> Row:
     """Random weights sample random text, so no draft is accepted; a round has its 5 rows all the same."""
     plain, _ = token_us(decoder, 1, temperature=1.0)
     drafted, tokens_per_pass = token_us(decoder, 1, temperature=1.0, draft="ngram")
-    return compared("n-gram drafts, none accepted", drafted, "our step", plain, tokens_per_pass=tokens_per_pass)
+    return compared(drafted, "our step", plain, tokens_per_pass=tokens_per_pass)
 
 
 def prefill(decoder: samebits.Decoder, hf_model: Any) -> Row:
@@ -116,33 +113,36 @@ def prefill(decoder: samebits.Decoder, hf_model: Any) -> Row:
 
     decoder.generate(prompts, 1, on_token=lambda *seen: require_close("samebits", seen[2], theirs(), TOLERANCE))
     ours = median_us(lambda: decoder.generate(prompts, 1))
-    return compared(f"prefill, {PREFILL} tokens", ours, "transformers", median_us(lambda: theirs().argmax().item()))
+    return compared(ours, "transformers", median_us(lambda: theirs().argmax().item()))
 
 
-def measure(shape: str, cases: list[str]) -> Iterator[Row]:
-    hf_model = random_model(shape)
-    decoder = samebits.Decoder.from_transformers(hf_model)
-    runs = {
-        "step": lambda: [step(decoder, 1)],
-        "verify": lambda: verify(decoder),
-        "ngram": lambda: [ngram(decoder)],
-        "batch": lambda: [step(decoder, 64)],
-        "prefill": lambda: [prefill(decoder, hf_model)],
+def cases() -> Iterator[Case]:
+    @lru_cache(maxsize=1)
+    def models(shape: str) -> tuple[samebits.Decoder, Any]:
+        hf_model = random_model(shape)
+        return samebits.Decoder.from_transformers(hf_model), hf_model
+
+    runs: dict[str, Callable[[samebits.Decoder, Any], Row]] = {
+        "step, batch 1": lambda decoder, _: step(decoder, 1),
+        "verify, 8 rows": lambda decoder, _: verify(decoder, 8),
+        "verify, 16 rows": lambda decoder, _: verify(decoder, 16),
+        "n-gram drafts, none accepted": lambda decoder, _: ngram(decoder),
+        "step, batch 64": lambda decoder, _: step(decoder, 64),
+        f"prefill, {PREFILL} tokens": prefill,
     }
-    for case in cases:
-        yield from ({"model": shape, **row} for row in runs[case]())
+
+    def measure(shape: str, case: str) -> Row:
+        return runs[case](*models(shape))
+
+    return (Case({"model": shape, "case": case}, partial(measure, shape, case)) for shape in SHAPES for case in runs)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--output", type=Path, help="a CSV file to write")
-    arguments = parser.parse_args()
+    benchmark = Benchmark(__doc__)
+    arguments = benchmark.parse_args()
     torch.set_default_device("cuda")
     torch.set_grad_enabled(False)
-    rows = (row for shape in arguments.models for row in measure(shape, arguments.cases))
-    report(rows, arguments.output, f"transformers {transformers.__version__}")
+    benchmark.run(cases(), arguments, partial(machine, f"transformers {transformers.__version__}"))
 
 
 if __name__ == "__main__":

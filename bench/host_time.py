@@ -4,19 +4,18 @@ On a GPU the calls are small and are not waited for, so the time includes the la
 it is that of the dispatch and the checks.
 """
 
-import argparse
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch.nn import functional
 
 import samebits
 from cpu import processor
-from timing import Row, report
+from harness import Benchmark, Case, Row
+from timing import machine
 
 CALLS_A_BURST, BURSTS = 100, 101  # a burst fits the launch queue, so no call waits for the GPU
 
@@ -35,7 +34,7 @@ def host_us(call: Call, device: torch.device) -> float:
     return statistics.median(times)
 
 
-def cases(device: torch.device) -> dict[str, tuple[Call, Call | None]]:
+def calls(device: torch.device) -> dict[str, tuple[Call, Call | None]]:
     """For each op: our call, and torch's."""
     rows = int(device.type == "cuda")
     ones = partial(torch.ones, dtype=torch.bfloat16, device=device)
@@ -61,28 +60,26 @@ def cases(device: torch.device) -> dict[str, tuple[Call, Call | None]]:
     }
 
 
-def measure(device: torch.device) -> Iterator[Row]:
-    workspace = torch.empty(1 << 24, dtype=torch.uint8, device=device)
-    for op, (ours, torchs) in cases(device).items():
-        buffers = {} if (out := ours()) is None else {"out": out}
-        if op.endswith("attention"):
-            buffers["workspace"] = workspace
-        yield {
-            "op": op,
-            "wrapper_us": host_us(ours, device),
-            "given_buffers_us": host_us(partial(ours, **buffers), device),
-            "torch_us": host_us(torchs, device) if torchs else "",
-        }
+def measure(op: str, ours: Call, torchs: Call | None, device: torch.device) -> Row:
+    buffers = {} if (out := ours()) is None else {"out": out}
+    if op.endswith("attention"):
+        buffers["workspace"] = torch.empty(1 << 24, dtype=torch.uint8, device=device)
+    return {
+        "wrapper_us": host_us(ours, device),
+        "given_buffers_us": host_us(partial(ours, **buffers), device),
+        "torch_us": host_us(torchs, device) if torchs else "",
+    }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cuda" if samebits.device_facts().sm else "cpu")
-    parser.add_argument("--output", type=Path, help="a CSV file to write")
-    arguments = parser.parse_args()
-    card = f"{torch.cuda.get_device_name(arguments.device)}; " if arguments.device.type == "cuda" else ""
+    benchmark = Benchmark(__doc__)
+    benchmark.add_argument("--device", type=torch.device, default="cuda" if samebits.device_facts().sm else "cpu")
+    arguments = benchmark.parse_args()
+    device = arguments.device
+    card = f"{torch.cuda.get_device_name(device)}; " if device.type == "cuda" else ""
     with torch.inference_mode():
-        report(measure(arguments.device), arguments.output, device=card + processor())
+        cases = (Case({"op": op}, partial(measure, op, *pair, device)) for op, pair in calls(device).items())
+        benchmark.run(cases, arguments, partial(machine, device=card + processor()))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 """linear beside cuBLAS, in bfloat16, on the projections of Llama-3.2-1B and Llama-3.1-8B."""
 
-import argparse
-from pathlib import Path
+from functools import partial
 
 import torch
 
 import samebits
-from timing import Row, graph_us, input_sets, read_floor_us, report, require_close
+from harness import Benchmark, Case, Row
+from timing import graph_us, input_sets, machine, read_floor_us, require_close
 
 SHAPES = [
     (3072, 2048), (2048, 2048), (16384, 2048), (2048, 8192),
@@ -23,9 +23,6 @@ def measure(outputs: int, inputs: int, rows: int) -> Row:
     ours = graph_us(lambda index: samebits.linear(x, weights[index], constant_weight=True), sets)
     cublas = graph_us(lambda index: torch.nn.functional.linear(x, weights[index]), sets)
     return {
-        "outputs": outputs,
-        "inputs": inputs,
-        "rows": rows,
         "ours_us": ours,
         "default_us": graph_us(lambda index: samebits.linear(x, weights[index]), sets),
         "cublas_us": cublas,
@@ -35,11 +32,11 @@ def measure(outputs: int, inputs: int, rows: int) -> Row:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 16, 64, 2048])
-    parser.add_argument("--output", type=Path, help="a CSV file to write")
-    arguments = parser.parse_args()
-    report((measure(*shape, rows) for rows in arguments.rows for shape in SHAPES), arguments.output)
+    benchmark = Benchmark(__doc__)
+    benchmark.add_argument("--rows", nargs="+", type=int, default=[1, 8, 16, 64, 2048])
+    arguments = benchmark.parse_args()
+    keys = [{"outputs": n, "inputs": k, "rows": rows} for rows in arguments.rows for n, k in SHAPES]
+    benchmark.run((Case(key, partial(measure, **key)) for key in keys), arguments, machine)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,9 @@
 """mla_attention beside both of FlashInfer's MLA backends, and beside FlashMLA's times from another run on an H100."""
 
-import argparse
 import importlib.metadata
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,8 @@ from torch import Tensor
 
 import samebits
 from attention_peers import PAGE, Shape, ints
-from timing import Row, graph_us, input_sets, read_floor_us, report, require_close
+from harness import Benchmark, Case, Row
+from timing import graph_us, input_sets, machine, read_floor_us, require_close
 
 SCALE = 192**-0.5
 BACKENDS = ("fa2", "fa3")
@@ -110,8 +110,6 @@ def measure_dense(case: Dense, backends: Sequence[str], **options: Any) -> Row:
     )
     peers = {f"{name}_us": time_kernel(name, flashinfer_kernel(name, q, case.lens), caches, want) for name in backends}
     return {
-        "case": "dense" if len(set(case.lens)) == 1 else "ragged",
-        **{"batch": batch, "rows": case.rows, "heads": case.heads, "keys": max(case.lens)},
         **ours,
         **ratios(ours, min(peers.values(), default=None)),
         "read_share": read_floor_us(1152 * tokens) / min(ours.values()),
@@ -134,8 +132,6 @@ def measure_sparse(case: Sparse, **options: Any) -> Row:
     ours = our_times(q, caches, want, indices=indices, **options)
     plan = samebits.plan_mla_attention(*case[:3], SPARSE_KEYS, topk=SPARSE_KEYS, cache_dtype=torch.uint8)
     return {
-        "case": "sparse",
-        **{"batch": case.batch, "rows": case.rows, "heads": case.heads, "keys": SPARSE_KEYS},
         **ours,
         **ratios(ours, case.flash_mla_us),
         "read_share": read_floor_us(read_bytes) / min(ours.values()),
@@ -144,22 +140,28 @@ def measure_sparse(case: Sparse, **options: Any) -> Row:
     }
 
 
+def cases(backends: Sequence[str], kernel: str | None) -> Iterator[Case]:
+    def key(kind: str, batch: int, shape: Dense | Sparse, keys: int) -> Row:
+        return {"case": kind, "batch": batch, "rows": shape.rows, "heads": shape.heads, "keys": keys}
+
+    for dense in DENSE:
+        kind = "dense" if len(set(dense.lens)) == 1 else "ragged"
+        measure = partial(measure_dense, dense, backends, kernel=kernel)
+        yield Case(key(kind, len(dense.lens), dense, max(dense.lens)), measure)
+    for sparse in SPARSE:
+        yield Case(key("sparse", sparse.batch, sparse, SPARSE_KEYS), partial(measure_sparse, sparse, kernel=kernel))
+
+
+def card_and_versions(backends: Sequence[str]) -> str:
+    return machine(f"FlashInfer {importlib.metadata.version('flashinfer-python')}") if backends else machine()
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", nargs="*", choices=BACKENDS, default=list(BACKENDS))
-    parser.add_argument("--kernel", choices=["mma", "wgmma"], help="in place of the planner's choice")
-    parser.add_argument("--output", type=Path, help="a CSV file to write")
-    arguments = parser.parse_args()
-
-    def rows() -> Iterator[Row]:
-        yield from (measure_dense(case, arguments.peers, kernel=arguments.kernel) for case in DENSE)
-        yield from (measure_sparse(case, kernel=arguments.kernel) for case in SPARSE)
-
-    report(
-        rows(),
-        arguments.output,
-        f"FlashInfer {importlib.metadata.version('flashinfer-python')}" if arguments.peers else "",
-    )
+    benchmark = Benchmark(__doc__)
+    benchmark.add_setting("--peers", nargs="*", choices=BACKENDS, default=list(BACKENDS))
+    benchmark.add_setting("--kernel", choices=["mma", "wgmma"], help="in place of the planner's choice")
+    arguments = benchmark.parse_args()
+    benchmark.run(cases(arguments.peers, arguments.kernel), arguments, partial(card_and_versions, arguments.peers))
 
 
 if __name__ == "__main__":

@@ -1,15 +1,14 @@
 """sample and log_probs beside torch's ops, on bfloat16 logits of Llama 3's vocabulary."""
 
-import argparse
-from collections.abc import Iterator
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import samebits
-from timing import Row, graph_us, input_sets, report, require_close
+from harness import Benchmark, Case, Row
+from timing import graph_us, input_sets, machine, require_close
 
 VOCAB = 128256
 CASES: dict[str, dict[str, Any]] = {
@@ -37,40 +36,40 @@ def with_torch(logits: Tensor, temperature: float, top_k: int = 0, top_p: float 
     return picks if ids is None else ids.gather(-1, picks)
 
 
-def measure(rows: int) -> Iterator[Row]:
-    sets = input_sets(2 * rows * VOCAB)
-    logits = (3 * torch.randn(sets, rows, VOCAB)).bfloat16()
-    seeds, positions = torch.randint(0, 2**62, (2, sets, rows))
+def sampling_us(logits: Tensor, options: dict[str, Any]) -> tuple[float, float]:
+    """Our time and torch's, on `logits [sets, rows, vocabulary]`."""
+    seeds, positions = torch.randint(0, 2**62, (2, *logits.shape[:2]))
+    first = logits[0], seeds[0], positions[0]
+    if not samebits.sample(*first, **options).equal(samebits.reference.sample(*first, **options)):
+        raise AssertionError(f"sample is wrong with {options}")
+    ours = graph_us(lambda i: samebits.sample(logits[i], seeds[i], positions[i], **options), len(logits))
+    return ours, graph_us(lambda i: with_torch(logits[i], **options), len(logits))
 
-    def compared(case: str, ours: float, theirs: float) -> Row:
-        return {"case": case, "rows": rows, "ours_us": ours, "torch_us": theirs, "ratio": ours / theirs}
 
-    def sampling(case: str, options: dict[str, Any]) -> Row:
-        first = logits[0], seeds[0], positions[0]
-        if not samebits.sample(*first, **options).equal(samebits.reference.sample(*first, **options)):
-            raise AssertionError(f"sample is wrong with {options}")
-        ours = graph_us(lambda i: samebits.sample(logits[i], seeds[i], positions[i], **options), sets)
-        return compared(case, ours, graph_us(lambda i: with_torch(logits[i], **options), sets))
-
-    yield from (sampling(*case) for case in CASES.items())
-
-    ids = torch.randint(0, VOCAB, (rows, 1))
+def log_probs_us(logits: Tensor) -> tuple[float, float]:
+    ids = torch.randint(0, VOCAB, (logits.shape[1], 1))
 
     def torch_log_probs(index: int) -> Tensor:
         return logits[index].log_softmax(-1, dtype=torch.float32).gather(-1, ids)
 
     require_close("log_probs", samebits.log_probs(logits[0], ids), torch_log_probs(0), 1e-5)
-    ours = graph_us(lambda index: samebits.log_probs(logits[index], ids), sets)
-    yield compared("log_probs", ours, graph_us(torch_log_probs, sets))
+    ours = graph_us(lambda index: samebits.log_probs(logits[index], ids), len(logits))
+    return ours, graph_us(torch_log_probs, len(logits))
+
+
+def measure(case: str, rows: int) -> Row:
+    logits = (3 * torch.randn(input_sets(2 * rows * VOCAB), rows, VOCAB)).bfloat16()
+    ours, theirs = log_probs_us(logits) if case == "log_probs" else sampling_us(logits, CASES[case])
+    return {"ours_us": ours, "torch_us": theirs, "ratio": ours / theirs}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 64])
-    parser.add_argument("--output", type=Path, help="a CSV file to write")
-    arguments = parser.parse_args()
+    benchmark = Benchmark(__doc__)
+    benchmark.add_argument("--rows", nargs="+", type=int, default=[1, 8, 64])
+    arguments = benchmark.parse_args()
     torch.set_default_device("cuda")
-    report((row for rows in arguments.rows for row in measure(rows)), arguments.output)
+    keys = [{"case": case, "rows": rows} for rows in arguments.rows for case in (*CASES, "log_probs")]
+    benchmark.run((Case(key, partial(measure, **key)) for key in keys), arguments, machine)
 
 
 if __name__ == "__main__":

@@ -4,20 +4,19 @@
 the most that one call holds beyond its inputs: its results and its workspace.
 """
 
-import argparse
 import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
-from pathlib import Path
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import samebits
-from timing import Row, graph_us, input_sets, report
+from harness import Benchmark, Case, Row
+from timing import graph_us, input_sets, machine
 
 GROWTH = 10
 HIDDEN, RANK = 2048, 256
@@ -103,29 +102,36 @@ def measure(make: Callable[[], Call], device: torch.device) -> dict[str, float]:
     return {"us": us, "extra_kb": extra_bytes(first, device) / 1e3, "workspace_kb": first.workspace_bytes / 1e3}
 
 
-def rows(device: torch.device) -> Iterator[Row]:
-    for op, usual in usual_sizes(device).items():
-        base = None
-        for grown in ("", *usual):
-            sizes = {name: size * (GROWTH if name == grown else 1) for name, size in usual.items()}
-            figures = measure(partial(op, **sizes), device)
-            base = base or figures
-            ratios = {"time_ratio": figures["us"] / base["us"], "memory_ratio": figures["extra_kb"] / base["extra_kb"]}
-            shape = dict.fromkeys(("batch", "keys", "vocabulary"), "") | sizes
-            yield {"op": op.__name__, "grown": grown or "nothing", **shape, **figures, **ratios}
+def cases(device: torch.device) -> Iterator[Case]:
+    usual = usual_sizes(device)
+
+    def sizes(op: Callable[..., Call], grown: str) -> dict[str, int]:
+        return {name: size * (GROWTH if name == grown else 1) for name, size in usual[op].items()}
+
+    @cache
+    def figures(op: Callable[..., Call], grown: str) -> dict[str, float]:
+        return measure(partial(op, **sizes(op, grown)), device)
+
+    def row(op: Callable[..., Call], grown: str) -> Row:
+        base, own = figures(op, "nothing"), figures(op, grown)
+        ratios = {"time_ratio": own["us"] / base["us"], "memory_ratio": own["extra_kb"] / base["extra_kb"]}
+        return {**dict.fromkeys(("batch", "keys", "vocabulary"), ""), **sizes(op, grown), **own, **ratios}
+
+    for op, names in usual.items():
+        for grown in ("nothing", *names):
+            yield Case({"op": op.__name__, "grown": grown}, partial(row, op, grown))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
+    benchmark = Benchmark(__doc__)
+    benchmark.add_argument(
         "--device", choices=["cuda", "cpu"], default="cuda", help="the CPU runs smaller sizes, on one thread"
     )
-    parser.add_argument("--output", type=Path, help="a CSV file to write")
-    arguments = parser.parse_args()
+    arguments = benchmark.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(1)  # or the larger sizes would get more cores
     with torch.device(arguments.device) as device:
-        report(rows(device), arguments.output, device="CPU" if device.type == "cpu" else "")
+        benchmark.run(cases(device), arguments, partial(machine, device="CPU" if device.type == "cpu" else ""))
 
 
 if __name__ == "__main__":

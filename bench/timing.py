@@ -1,13 +1,9 @@
-"""The method behind every GPU figure, and the files that hold the figures."""
+"""The method behind every GPU figure."""
 
-import csv
 import statistics
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Callable
 
 import torch
-
-Row = Mapping[str, object]
 
 
 def input_sets(nbytes: int) -> int:
@@ -47,18 +43,7 @@ def require_close(name: str, got: torch.Tensor, want: torch.Tensor, tolerance: f
         raise AssertionError(f"{name} is wrong: its relative error is {error:.3g}")
 
 
-def report(rows: Iterable[Row], output: Path | None, versions: str = "", device: str = "") -> None:
-    """Prints rows as they are measured, then writes them as CSV under a line that names the card."""
+def machine(*versions: str, device: str = "") -> str:
+    """The first line of a results file: the card, or else `device`, and the versions that matter."""
     card = device or (torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU")
-    header = f"# {card}; torch {torch.__version__}{versions and '; ' + versions}"
-    print(header, flush=True)
-    table = []
-    for row in rows:
-        table.append({name: round(value, 3) if isinstance(value, float) else value for name, value in row.items()})
-        print("  ".join(f"{name}={value}" for name, value in table[-1].items()), flush=True)
-    if output is not None:
-        with output.open("w", newline="") as file:
-            print(header, file=file)
-            writer = csv.DictWriter(file, list({name: None for row in table for name in row}), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(table)
+    return "; ".join([card, f"torch {torch.__version__}", *versions])

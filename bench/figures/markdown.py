@@ -33,14 +33,11 @@ def counts(row: Row, *columns: str) -> Cells:
 
 
 def by_rows(rows: Sequence[Row], cell: Callable[[Row], str], note: str = "") -> Cells:
-    """A column for each row count."""
+    """A column for each row count, in ascending order."""
+    rows = sorted(rows, key=lambda row: int(row["rows"]))
     return {("1 row" if row["rows"] == "1" else f"{row.show('rows', 0)} rows") + note: cell(row) for row in rows}
 
 
-def beside(row: Row, ours: str, theirs: str, digits: int = 1) -> str:
-    return f"{row.show(ours, digits)} ({row.show(theirs, digits)})"
-
-
-def judged(row: Row, figure: str = "ratio") -> str:
-    """A ratio, with its target in brackets if it has one."""
-    return row.show(figure, 2) + (f" ({target})" if (target := row.target(figure)) else "")
+def versus(row: Row, ours: str, theirs: str, digits: int = 1) -> str:
+    """Our time, the peer's and their ratio, in one cell."""
+    return f"{row.show(ours, digits)} / {row.show(theirs, digits)} = {float(row[ours]) / float(row[theirs]):.2f}"

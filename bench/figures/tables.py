@@ -1,10 +1,10 @@
 """The manual's tables of figures. Each function in `TABLES` gives the Markdown that stands between its markers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from figures.headline import Group, groups
-from figures.markdown import Cells, beside, by_rows, counts, grouped, judged, source, table
-from figures.results import ATTENTION_PEERS, PROCESSORS, Row, load
+from figures.markdown import Cells, by_rows, counts, grouped, source, table, versus
+from figures.results import ATTENTION_PEERS, MLA_LANES, PROCESSORS, Row, load
 
 TABLES: dict[str, Callable[[], str]] = {}
 
@@ -54,7 +54,7 @@ def attention() -> str:
             "Heads, `D`": row["heads"].replace("x", ", "),
             "Ours": row.show("ours_us"),
             **{peer: row.show(column) for peer, column in ATTENTION_PEERS.items()},
-            "Ratio": judged(row),
+            "Ratio": row.show("ratio", 2),
             "Read share": "" if row["case"] == "prefill" else row.show("read_share", 0, 100, "%"),
         }
 
@@ -66,53 +66,53 @@ def attention() -> str:
 def attention_variants() -> str:
     return table(
         {"Variant": row["case"], **counts(row, "batch", "rows", "keys"), "Ours": row.show("ours_us"),
-         "Plain": row.show("plain_us"), "Ratio": judged(row)}
+         "Plain": row.show("plain_us"), "Ratio": row.show("ratio", 2)}
         for row in load("attention").rows if row["plain_us"]
     )  # fmt: skip
 
 
-def mla_line(row: Row, **peers: str) -> Cells:
-    return {
-        **counts(row, "batch", "rows", "heads"),
-        "Keys": ("up to " if row["case"] == "ragged" else "") + row.show("keys", 0),
-        "Ours": row.show("ours_us"),
-        "`lanes=1`": row.show("one_lane_us"),
-        **{peer: row.show(column) for peer, column in peers.items()},
-        "Ratio": judged(row, "ours_ratio"),
-        "With `lanes=1`": judged(row, "one_lane_ratio"),
-    }
+def mla_lines(rows: list[Row], **peers: str) -> Iterator[Cells]:
+    """A line for each value of `lanes` that a shape was timed with. The peers' times stand in the first."""
+    for row in rows:
+        keys = ("up to " if row["case"] == "ragged" else "") + row.show("keys", 0)
+        for ours, lanes in MLA_LANES.items():
+            if not row[f"{ours}_us"]:
+                continue
+            first = ours == "ours"
+            line = {**counts(row, "batch", "rows", "heads"), "Keys": keys} if first else {}
+            line |= {"`lanes`": lanes, "Ours": row.show(f"{ours}_us")}
+            line |= {peer: row.show(column) for peer, column in peers.items() if first}
+            line["Ratio"] = row.show(f"{ours}_ratio", 2)
+            if row["flash_mla_dense_us"]:
+                line["FlashMLA"] = row.show("flash_mla_dense_us") if first else ""
+                line["Ratio to FlashMLA"] = row.show(f"{ours}_over_flash_mla", 2)
+            yield line
 
 
 @published
 def mla() -> str:
     results = load("mla")
-    lines = (mla_line(row, fa2="fa2_us", fa3="fa3_us") for row in results.where(case=("dense", "ragged")))
+    lines = mla_lines(results.where(case=("dense", "ragged")), fa2="fa2_us", fa3="fa3_us")
     return table(lines, source("mla.py", results))
 
 
 @published
-def mla_over_flash_mla() -> str:
-    return table(
-        {**counts(row, "batch", "rows", "heads", "keys"), "FlashMLA": row.show("flash_mla_dense_us"),
-         "Ratio": judged(row, "ours_over_flash_mla"), "With `lanes=1`": judged(row, "one_lane_over_flash_mla")}
-        for row in load("mla").rows if row["flash_mla_dense_us"]
-    )  # fmt: skip
-
-
-@published
 def mla_sparse() -> str:
-    return table(mla_line(row, FlashMLA="flash_mla_us") for row in load("mla").where(case="sparse"))
+    return table(mla_lines(load("mla").where(case="sparse"), FlashMLA="flash_mla_us"))
 
 
 @published
 def linear() -> str:
+    def line(rows: list[Row]) -> Cells:
+        one_row = [row for row in rows if row["rows"] == "1"]
+        return {
+            **counts(rows[0], "outputs", "inputs"),
+            **by_rows(rows, lambda row: versus(row, "ours_us", "cublas_us")),
+            **by_rows(one_row, lambda row: versus(row, "default_us", "cublas_us"), ", no flag"),
+        }
+
     results = load("linear")
-    lines = (
-        {**counts(rows[0], "outputs", "inputs"), **by_rows(rows[:1], lambda row: row.show("ours_us"), ", µs"),
-         **by_rows(rows, judged), **by_rows(rows[:1], lambda row: row.show("default_ratio", 2), ", no flag")}
-        for rows in grouped(results.rows, "outputs", "inputs")
-    )  # fmt: skip
-    return table(lines, source("linear.py", results))
+    return table(map(line, grouped(results.rows, "outputs", "inputs")), source("linear.py", results))
 
 
 @published
@@ -120,7 +120,8 @@ def generate() -> str:
     results = load("generate")
     lines = (
         {"Model": row["model"].upper(), "Case": row["case"], "Ours, ms": row.show("ours_us", 2, 1e-3),
-         "Tokens/s": row.show("tokens_per_s", 0), "Over": row["peer"], "Ratio": judged(row)}
+         "Tokens/s": row.show("tokens_per_s", 0), "Compared with": row["peer"],
+         "Its time, ms": row.show("peer_us", 2, 1e-3), "Ratio": row.show("ratio", 2)}
         for row in results.rows
     )  # fmt: skip
     return table(lines, source("generate.py", results))
@@ -130,7 +131,8 @@ def generate() -> str:
 def drafts() -> str:
     def cell(row: Row) -> str:
         speed = row.show("tokens_per_s", 0)
-        return speed if row["draft"] == "none" else f"{speed} ({row.show('speedup', 2)}; {row.show('tokens_per_pass')})"
+        gain = f"{row.show('speedup', 2)}x, {row.show('tokens_per_pass')} a pass"
+        return speed if row["draft"] == "none" else f"{speed} ({gain})"
 
     results = load("drafts")
     lines = (
@@ -158,7 +160,7 @@ def memory() -> str:
 def sampling() -> str:
     results = load("sampling")
     lines = (
-        {"Case": rows[0]["case"], **by_rows(rows, lambda row: beside(row, "ours_us", "torch_us"))}
+        {"Case": rows[0]["case"], **by_rows(rows, lambda row: versus(row, "ours_us", "torch_us"))}
         for rows in grouped(results.rows, "case")
     )
     return table(lines, source("sampling.py", results))
@@ -169,7 +171,8 @@ def host_time() -> str:
     results = load("host_time")
     lines = (
         {"Op": f"`{row['op']}`", "Wrapper": row.show("wrapper_us", 0),
-         "Given `out` and `workspace`": row.show("given_buffers_us", 0), "torch's nearest op": row.show("torch_us", 0)}
+         "Given `out` and `workspace`": row.show("given_buffers_us", 0), "torch's nearest op": row.show("torch_us", 0),
+         "Wrapper's ratio": row.show("ratio", 2)}
         for row in results.rows
     )  # fmt: skip
     return table(lines, source("host_time.py", results))
@@ -200,9 +203,9 @@ def candidate_head() -> str:
             "Ours": row.show("samebits_us"),
             "Read": row.show("read_floor_us", 0),
             "torch ops": row.show("torch_ops_us", 0),
+            "Ratio": row.show("ratio", 2),
             "Full head": row.show("full_head_us", 0),
-            "Ratio": judged(row),
-            "Over read": judged(row, "over_read"),
+            "Ratio to full head": row.show("over_full_head", 2),
             "Workspace, MB": row.show("workspace_mb"),
         }
 
@@ -222,31 +225,33 @@ def recall() -> str:
     return table(lines, source("recall.py", results))
 
 
-def on_each_processor(mode: str, cases: Callable[[Row], Mapping[str, tuple[str, str]]]) -> str:
-    """`cases` gives the time and the ratio of each case that a row holds."""
-    runs = {letter: load(f"cpu_{mode}{suffix}") for letter, suffix in PROCESSORS.items()}
+def on_each_processor(mode: str, cells: Callable[[list[Row]], Mapping[str, str]]) -> str:
+    """`cells` gives one processor's cell for each case, from the rows of its file."""
+    runs = {name: load(f"cpu_{mode}{suffix}") for name, suffix in PROCESSORS.items()}
     lines: dict[str, dict[str, str]] = {}
-    for letter, results in runs.items():
-        for case, (time, ratio) in (item for row in results.rows for item in cases(row).items()):
-            lines.setdefault(case, {"Case": case}).update({f"{letter}, ms": time, f"{letter}, ratio": ratio})
-    machines = "\n".join(f"- {letter}: {results.machine}" for letter, results in runs.items())
+    for name, results in runs.items():
+        for case, cell in cells(results.rows).items():
+            lines.setdefault(case, {"Case": case})[name] = cell
+    machines = "\n".join(f"- {name}: {results.machine}" for name, results in runs.items())
     return table(lines.values(), f"From `python bench/cpu.py {mode}`:", machines)
 
 
 @published
 def cpu_kernels() -> str:
-    return on_each_processor("kernels", lambda row: {row["case"]: (beside(row, "ours_ms", "read_ms"), judged(row))})
+    return on_each_processor("kernels", lambda rows: {row["case"]: versus(row, "ours_ms", "torch_ms") for row in rows})
 
 
 @published
 def cpu_model() -> str:
-    return on_each_processor(
-        "model",
-        lambda row: {
-            f"A step in {row['dtype']}": (beside(row, "step_ms", "read_ms"), judged(row)),
-            f"A verify pass in {row['dtype']}": (row.show("verify_ms"), judged(row, "verify_ratio")),
-        },
-    )
+    def cells(rows: list[Row]) -> Cells:
+        best = min((row["transformers_ms"] for row in rows), key=float)
+        steps = {row["dtype"]: versus(Row(row.values | {"best_ms": best}), "step_ms", "best_ms") for row in rows}
+        return {
+            **{f"Step in {dtype}": cell for dtype, cell in steps.items()},
+            **{f"Verify pass in {row['dtype']}": versus(row, "verify_ms", "step_ms") for row in rows},
+        }
+
+    return on_each_processor("model", cells)
 
 
 @published
@@ -260,7 +265,7 @@ def cpu_isa() -> str:
 def cpu_scaling() -> str:
     results = load("cpu_scaling")
     lines = (
-        {"Threads": rows[0]["case"], **{row["threads"]: beside(row, "ours_ms", "torch_ms", 2) for row in rows}}
+        {"Threads": rows[0]["case"], **{row["threads"]: versus(row, "ours_ms", "torch_ms", 2) for row in rows}}
         for rows in grouped(results.rows, "case")
     )
     return table(lines, source("cpu.py scaling", results))

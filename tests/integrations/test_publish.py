@@ -1,5 +1,12 @@
-"""bench/publish.py, which writes the manual's figures."""
+"""How the benchmarks choose and store their cases, and how bench/publish.py writes the manual's figures.
 
+Nothing here is timed.
+"""
+
+import csv
+import json
+import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -8,16 +15,133 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+HARNESS = runpy.run_path(str(ROOT / "bench" / "harness.py"))
+STORED = "# a card\nop,batch,us,peer_us\nnorm,1,1.0,\nnorm,16,2.50,3\nrope,1,4.0,5\n"
 
 
-def check(root):
-    result = subprocess.run([sys.executable, root / "bench" / "publish.py", "--check"], capture_output=True, text=True)
-    return result.returncode, result.stderr
+@pytest.fixture
+def results(tmp_path):
+    path = tmp_path / "results.csv"
+    path.write_text(STORED)
+    return path
 
 
-def table(root, name):
-    program = f"from figures.tables import TABLES; print(TABLES[{name!r}]())"
-    return subprocess.check_output([sys.executable, "-X", "utf8", "-c", program], cwd=root / "bench", encoding="utf-8")
+@pytest.fixture
+def measured():
+    return []
+
+
+@pytest.fixture
+def bench(measured):
+    """Runs a benchmark whose cases are those of STORED, each of which takes 7 µs."""
+
+    def run(*words, card="a card", keys=(("norm", 1), ("norm", 16), ("rope", 1)), us=lambda: 7.0):
+        def case(op, batch):
+            return HARNESS["Case"]({"op": op, "batch": batch}, lambda: measured.append(f"{op} {batch}") or {"us": us()})
+
+        benchmark = HARNESS["Benchmark"]("A benchmark.")
+        benchmark.add_setting("--kernel")
+        benchmark.run([case(*key) for key in keys], benchmark.parse_args(list(map(str, words))), lambda: card)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("words", "chosen"),
+    [
+        ([], ["norm 1", "norm 16", "rope 1"]),
+        (["-k", "norm"], ["norm 1", "norm 16"]),
+        (["-k", "batch=1"], ["norm 1", "rope 1"]),
+        (["-k", "1 norm"], ["norm 1"]),
+        (["-k", "rope", "-k", "16"], ["norm 16", "rope 1"]),
+        (["--list"], []),
+    ],
+)
+def test_only_the_chosen_cases_run(bench, measured, words, chosen):
+    bench(*words)
+    assert measured == chosen
+
+
+@pytest.mark.parametrize("saved", [STORED, "\ufeff" + STORED.replace("\n", "\r\n\r\n")], ids=["clean", "edited"])
+def test_a_measured_row_takes_its_place_among_the_others(bench, results, saved):
+    results.write_bytes(saved.encode())
+    bench("-k", "batch=16", "-o", results)
+    assert results.read_text() == STORED.replace("norm,16,2.50,3", "norm,16,7.0,")
+
+
+def test_rows_that_a_run_does_not_know_are_kept(bench, results):
+    bench("-o", results, keys=[("embed", 2)])
+    assert results.read_text() == STORED + "embed,2,7.0,\n"
+
+
+def test_another_card_may_replace_every_row(bench, results):
+    bench("-o", results, card="another card")
+    assert results.read_text() == "# another card\nop,batch,us\nnorm,1,7.0\nnorm,16,7.0\nrope,1,7.0\n"
+
+
+@pytest.mark.parametrize(
+    ("stored", "words", "card", "message"),
+    [
+        (STORED, ["-k", "norm"], "another card", "stored: a card\n  now:    another card\n"),
+        (STORED, ["-k", "norm", "--kernel", "mma"], "a card", "now:    a card; kernel=mma\n"),
+        (STORED + "embed,1,1.0,\n", [], "another card", "would mix rows"),
+        (STORED, ["-k", "norm", "-k", "nrom"], "a card", "no case matches 'nrom'"),
+        (STORED.replace("op,", "case,"), [], "a card", "another benchmark's results"),
+        (STORED + "rope,1,6.0,\n", ["-k", "norm"], "a card", "several rows for one case"),
+        ("My notes\n", [], "a card", "first line"),
+    ],
+)
+def test_a_refused_run_measures_and_changes_nothing(bench, measured, results, capsys, stored, words, card, message):
+    results.write_text(stored)
+    with pytest.raises(SystemExit, match="2"):
+        bench(*words, "-o", results, card=card)
+    assert message in capsys.readouterr().err
+    assert (measured, results.read_text()) == ([], stored)
+
+
+def test_a_case_that_fails_leaves_the_file_alone(bench, results):
+    with pytest.raises(IndexError):
+        bench("-o", results, us=[7.0].pop)
+    assert results.read_text() == STORED
+
+
+LIST_CASES = """
+import contextlib, io, json, os, runpy, sys
+os.sched_getaffinity = lambda _: range(16)
+names = {}
+for name, command in json.loads(sys.argv[1]).items():
+    sys.argv = [*command.split(), "--list"]
+    with contextlib.redirect_stdout(io.StringIO()) as listed:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    names[name] = listed.getvalue().splitlines()
+print(json.dumps(names))
+"""
+
+
+def command_of(file):
+    if file.stem.startswith("cpu_"):
+        return f"cpu.py {file.stem.split('_')[1]}"
+    return f"{file.stem}.py" + (" --draft-head head.safetensors" if file.stem == "drafts" else "")
+
+
+@pytest.mark.parametrize("loads_model", [False, pytest.param(True, marks=pytest.mark.real_model)])
+def test_each_stored_row_is_one_case_of_its_benchmark(loads_model):
+    """Otherwise a filtered run would add a row beside the one that it should replace."""
+    pytest.importorskip("transformers")
+    files = [file for file in (ROOT / "bench" / "results").glob("*.csv") if (file.stem == "recall") == loads_model]
+    commands = json.dumps({str(file): command_of(file) for file in files})
+    listed = json.loads(subprocess.check_output([sys.executable, "-c", LIST_CASES, commands], cwd=ROOT / "bench"))
+    assert len(listed) == len(files) > 0
+    for file, names in listed.items():
+        columns = [word.partition("=")[0] for word in names[0].split() if "=" in word]
+        rows = csv.DictReader(Path(file).read_text().splitlines()[1:])
+        stored = [" ".join(f"{column}={row[column]}" for column in columns) for row in rows]
+        assert sorted(stored) == sorted(set(names)) == sorted(names), file
+
+
+def publish(root, *words):
+    result = subprocess.run([sys.executable, root / "bench" / "publish.py", *words], capture_output=True, text=True)
+    return result.returncode, result.stdout + result.stderr
 
 
 @pytest.fixture
@@ -25,34 +149,61 @@ def copy(tmp_path):
     for folder in ("bench", "docs"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     shutil.copy(ROOT / "README.md", tmp_path)
+    for file in manual(tmp_path):
+        os.utime(file, (0, 0))
     return tmp_path
+
+
+def manual(root):
+    return [root / "README.md", *root.glob("docs/**/*.*")]
+
+
+def written(root):
+    return {str(file.relative_to(root)) for file in manual(root) if file.stat().st_mtime}
 
 
 def record(root, name, *lines):
     (root / "bench" / "results" / f"{name}.csv").write_text("\n".join(["# a card", *lines]))
 
 
-def test_the_manual_shows_the_recorded_results():
-    assert check(ROOT) == (0, "")
+def test_the_manual_shows_the_recorded_results(copy):
+    assert publish(copy, "--check") == publish(copy) == (0, "")
+    assert written(copy) == set()
 
 
-def test_a_miss_is_judged_before_rounding_and_looks_like_one(copy):
-    record(
-        copy, "linear", "outputs,inputs,rows,ours_us,default_us,cublas_us,ratio",
-        "3072,2048,1,79.004,90,100,0.79", "3072,2048,16,86,90,100,0.86", "3072,2048,8,200,200,100,2.0",
-    )  # fmt: skip
-    assert "| 3,072 | 2,048 | 79.0 | **0.79004** (0.79) | 0.86 (0.86) | 2.00 | 0.90 |" in table(copy, "linear")
-
-    status, problems = check(copy)
-    assert status == 1
-    for file in ("README.md", "docs/benchmarks.md", "docs/speed.svg"):
-        assert f"{file} is out of date" in problems
-    assert "no result for Target(name='linear', where='outputs=2048;inputs=2048;rows=1'" in problems
-
-
-def test_drafters_stand_side_by_side(copy):
+def test_only_a_table_whose_results_changed_is_rewritten(copy):
+    page = copy / "docs" / "benchmarks.md"
+    before, _, rest = page.read_text("utf-8").partition("<!-- table: drafts -->")
     record(
         copy, "drafts", "prompts,temperature,draft,tokens,tokens_per_pass,tokens_per_s,speedup",
         "open,0.7,none,192,1.0,500,1.0", "open,0.7,ngram,192,1.12,450,0.9",
     )  # fmt: skip
-    assert "| open | 0.7 | 500 | 450 (0.90; 1.1) |" in table(copy, "drafts")
+    assert publish(copy) == (0, "rewrote the table drafts in docs/benchmarks.md\n")
+    assert written(copy) == {"docs/benchmarks.md"}
+    text = page.read_text("utf-8")
+    assert text.startswith(before)
+    assert text.endswith(rest.partition("<!-- end -->")[2])
+    assert "| open | 0.7 | 500 | 450 (0.90x, 1.1 a pass) |" in text
+
+
+def test_a_loss_reaches_the_table_the_readme_and_the_chart(copy):
+    record(copy, "linear", "outputs,inputs,rows,ours_us,default_us,cublas_us", "64,32,8,30,1,20", "64,32,1,8,9,10")
+    status, problems = publish(copy, "--check")
+    assert (status, written(copy)) == (1, set())
+    changed = {"README.md", "docs/benchmarks.md", "docs/speed.svg"}
+    assert all(f"{file} is out of date" in problems for file in changed)
+
+    pytest.importorskip("matplotlib")
+    assert publish(copy)[0] == 0
+    assert written(copy) == changed
+    assert publish(copy, "--check") == (0, "")
+    cells = "| 64 | 32 | 8.0 / 10.0 = 0.80 | 30.0 / 20.0 = 1.50 | 9.0 / 10.0 = 0.90 |"
+    assert cells in (copy / "docs" / "benchmarks.md").read_text("utf-8")
+    assert "| linear, 8 to 64 rows | cuBLAS | 1.50 | 0 of 1 |" in (copy / "README.md").read_text("utf-8")
+
+
+def test_a_missing_results_file_changes_no_page(copy):
+    (copy / "bench" / "results" / "memory.csv").unlink()
+    status, problems = publish(copy)
+    assert (status, written(copy)) == (1, set())
+    assert "memory.csv is missing" in problems

@@ -42,7 +42,7 @@ def compiled_step(model: Transformer, tokens: Tensor, cache: Tensor) -> Callable
     torch._inductor.config.compile_threads = 1  # a pool of workers would still be busy while later cases are timed
     layer = torch.compile(_layer, fullgraph=True, dynamic=False)
     layers = [
-        [w.attention_norm, w.qkv.weight, w.attention_out.weight, w.mlp_norm, w.gate_up.weight, w.down.weight]
+        [w.attention_norm, w.qkv[0].weight, w.attention_out.weight, w.mlp_norm, w.gate_up[0].weight, w.down.weight]
         for w in weights.layers
     ]
     caches = [[side.clone() for side in pair] for pair in cache]

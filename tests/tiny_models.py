@@ -1,6 +1,7 @@
 """Small random transformers models of each family, and the name of the real one."""
 
 import os
+from itertools import pairwise
 
 import torch
 import transformers
@@ -46,6 +47,28 @@ def tiny_model(family="llama", **changes):
         model = transformers.AutoModelForCausalLM.from_config(config).eval()
         for name, parameter in model.named_parameters():
             parameter.normal_(1.0 if "norm" in name else 0.0, 0.15)
+    return model
+
+
+def sentencepiece_tokenizer(**options):
+    """A Llama tokenizer with byte fallback and five pieces, 264 tokens in all. It starts each text with `<s>`."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "▁b"]
+    vocab, merges = {piece: index for index, piece in enumerate(pieces)}, [("▁", "a"), ("▁", "b")]
+    tokenizer = transformers.LlamaTokenizer(vocab=vocab, merges=merges, add_bos_token=True, **options)
+    tokenizer.chat_template = "{{ bos_token }}{{ messages[0].content }}"
+    return tokenizer
+
+
+def forced_model(chain, **changes):
+    """A model that follows each token of `chain` with the next one."""
+    model = tiny_model(**{"vocab_size": 264, **changes})
+    with torch.no_grad():
+        for layer in model.model.layers:
+            layer.self_attn.o_proj.weight.zero_()
+            layer.mlp.down_proj.weight.zero_()
+        model.lm_head.weight.zero_()
+        for before, token in pairwise(chain):
+            model.lm_head.weight[token] += model.model.embed_tokens.weight[before]
     return model
 
 

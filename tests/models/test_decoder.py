@@ -1,11 +1,13 @@
 """The decoder on small random models."""
 
+import numpy
 import pytest
 import torch
+import transformers
 
 from samebits import Decoder
 from support import NAN, assert_same_bits
-from tiny_models import CONTEXT, FAMILIES, VOCAB, random_ids, tiny_model, trace
+from tiny_models import CONTEXT, FAMILIES, VOCAB, forced_model, random_ids, sentencepiece_tokenizer, tiny_model, trace
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -75,6 +77,67 @@ def test_an_end_token_or_the_budget_stops_inside_a_draft(cycling):
     assert cycling.generate([]) == []
 
 
+@pytest.mark.parametrize("kind", [int, numpy.int64, torch.tensor, lambda end: numpy.array([end]), lambda end: {end}])
+@pytest.mark.parametrize("end", [0, 2])
+def test_end_tokens_of_any_integer_type(kind, end):
+    model = forced_model([5, 6, end, 7])
+    assert Decoder.from_transformers(model).generate([[5]], 3, eos_token_ids=kind(end))[0].tokens == [6, end]
+    model.generation_config.eos_token_id = kind(end)
+    assert Decoder.from_transformers(model).generate([[5]], 3)[0].tokens == [6, end]
+
+
+@pytest.mark.parametrize("end", [2, 9])
+def test_the_models_and_the_tokenizers_end_tokens_both_stop(end):
+    model = forced_model([5, end, 263, 263], eos_token_id=9)
+    [result] = Decoder.from_transformers(model, tokenizer=sentencepiece_tokenizer()).generate([[5]], 4)
+    assert (result.tokens, result.stop_reason) == ([end], "end")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"encoder_repetition_penalty": 3.0},
+        {"guidance_scale": 3.0},
+        {"watermarking_config": {"bias": 10.0}},
+        {"exponential_decay_length_penalty": [2, 3.0]},
+        {"forced_bos_token_id": 0},
+        {"no_repeat_ngram_size": 1},
+        {"max_new_tokens": 7},
+        {"do_sample": True, "temperature": 0.6, "top_p": 0.9},
+        {"not_yet_invented": 2},
+    ],
+    ids=str,
+)
+def test_generation_settings_that_are_not_applied_are_named(setting):
+    model = tiny_model()
+    model.generation_config = transformers.GenerationConfig(**setting)
+    with pytest.warns(UserWarning, match="will not be applied") as caught:
+        Decoder.from_transformers(model)
+    assert [(all(f"{name}=" in str(one.message) for name in setting), one.filename) for one in caught] == [
+        (True, __file__)
+    ]
+
+
+@pytest.mark.filterwarnings("error")
+def test_generation_settings_that_change_nothing_are_not_named():
+    model = tiny_model()
+    neutral = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "suppress_tokens": [], "use_cache": False}
+    model.generation_config = transformers.GenerationConfig(bos_token_id=1, eos_token_id=2, pad_token_id=0, **neutral)
+    assert Decoder.from_transformers(model).eos_token_ids == (2,)
+
+
+@pytest.mark.parametrize(
+    "rope", [{"rope_type": "linear"}, {"rope_type": "yarn", "original_max_position_embeddings": 16}]
+)
+def test_scaled_rotation_lengthens_the_context(rope):
+    model = tiny_model(max_position_embeddings=16, rope_parameters={"rope_theta": 1e4, "factor": 4.0, **rope})
+    decoder, ids = Decoder.from_transformers(model), random_ids(64)
+    with torch.no_grad():
+        torch.testing.assert_close(decoder.logits(ids), model(torch.tensor([ids])).logits[0], atol=1e-3, rtol=0)
+    with pytest.raises(ValueError, match="past the model's context of 64"):
+        decoder.logits([*ids, 1])
+
+
 def test_generation_stops_at_the_end_of_the_context(cycling):
     [result] = cycling.generate([[i % 10 for i in range(CONTEXT - 2)]], 50, "ngram")
     assert (result.tokens, result.stop_reason) == ([2, 3, 4], "context")
@@ -107,6 +170,20 @@ def test_frequencies_stay_float32_in_a_16_bit_model():
         ({"prompts": ["hello"]}, ValueError, "no tokenizer"),
         ({"prompts": "hello"}, TypeError, "a list of prompts"),
         ({"prompts": [1, 2]}, TypeError, "prompt 0 needs to be a string or a flat list"),
+        (
+            {"prompts": {"prompt": "a b"}},
+            TypeError,
+            "a list of prompts, each a string or a list of token ids, got dict",
+        ),
+        ({"prompts": sentencepiece_tokenizer()(["a b"])}, TypeError, 'got BatchEncoding.*pass its "input_ids"'),
+        ({"prompts": {(1,), (2,)}}, TypeError, "a list of prompts.*got set"),
+        ({"prompts": [[1], b"\x01\x02"]}, TypeError, "prompt 1 needs to be a string or a flat list.*bytes"),
+        ({"prompts": [{5: 0, 6: 0}]}, TypeError, "prompt 0 needs.*dict"),
+        ({"prompts": [{5, 6}]}, TypeError, "prompt 0 needs.*set"),
+        ({"prompts": [torch.tensor([True, False])]}, TypeError, "prompt 0 needs"),
+        ({"seed": {1}}, TypeError, "seed needs to be an integer"),
+        ({"eos_token_ids": "</s>"}, TypeError, "eos_token_ids needs to be an integer or a list of them, got '</s>'"),
+        ({"eos_token_ids": b"a"}, TypeError, "eos_token_ids needs"),
         ({"max_new_tokens": -1}, ValueError, "max_new_tokens needs"),
         ({"draft": "eagle"}, ValueError, "draft needs"),
         ({"draft": object()}, ValueError, "draft needs"),

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -58,6 +59,17 @@ def test_batching_and_drafting_change_no_text(device):
     drafted = decoder.generate(prompts, 96, "ngram", eos_token_ids=[])
     assert [result.tokens for result in drafted] == [result.tokens for result in alone]
     assert sum(result.passes for result in drafted) < 0.9 * 96 * len(prompts)
+
+
+def test_different_prompts_roll_different_dice():
+    decoder = Decoder.from_pretrained(REAL_MODEL, "cpu")
+    subjects, verbs = ("I", "We", "He", "She", "They", "You"), ("rolled", "threw", "tossed", "cast")
+    prompts = [
+        f"{who} {verb} a fair die and {got} the number " for who in subjects for verb in verbs for got in ("got", "saw")
+    ]
+    rolls = Counter(result.text for result in decoder.generate(prompts, 1, temperature=1))
+    assert len(rolls) >= 5
+    assert max(rolls.values()) < 24
 
 
 def test_the_command(device):

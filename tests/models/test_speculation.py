@@ -1,5 +1,6 @@
 """Sampling, drafters and rounds, on small random models."""
 
+import copy
 import gc
 import sys
 from types import SimpleNamespace
@@ -9,10 +10,11 @@ import torch
 
 import samebits
 from samebits import CandidateHead, Decoder
-from samebits.decoder import generate, graphs, rounds
+from samebits.decoder import capture, generate, graphs, rounds
 from samebits.decoder.state import round_ops
+from samebits.models.seeds import sampling_key
 from support import NAN, assert_same_bits, ints
-from tiny_models import VOCAB, factors_of, random_ids, tiny_model
+from tiny_models import VOCAB, factors_of, random_ids, sentencepiece_tokenizer, tiny_model, trace
 
 SETTINGS = [{}, {"temperature": 0.7, "top_k": 20, "top_p": 0.9}, {"temperature": 1.0}]
 
@@ -69,7 +71,7 @@ def test_tokens_and_logprobs_are_the_ops_over_logits(target, settings):
     prompt, seed = random_ids(9), 2**64 - 3
     [result] = target.generate([prompt], 25, seed=seed, **settings)
     logits = target.logits(prompt + result.tokens[:-1])[-25:]
-    seeds, positions = ints(-3, torch.int64).expand(25), torch.arange(9, 34)
+    seeds, positions = ints(sampling_key(seed, prompt), torch.int64).expand(25), torch.arange(9, 34)
     assert result.tokens == samebits.sample(logits, seeds, positions, **{"temperature": 0, **settings}).tolist()
     assert_same_bits(torch.tensor(result.logprobs), samebits.log_probs(logits, ints(result.tokens)))
 
@@ -109,8 +111,15 @@ def test_a_model_that_drafts_for_itself_is_always_right(target, settings):
 def test_a_draft_model_recovers_from_a_rejection(target, smaller):
     """On the device it takes the passes of a drafter that starts afresh every round."""
     settings = {"temperature": 1.0, "seed": 4}
-    afresh = SimpleNamespace(propose=lambda _, tokens, count: smaller.generate([tokens], count, **settings)[0].tokens)
     prompts = [random_ids(6), [5]]
+
+    def propose(index, tokens, count):
+        text, key = list(tokens), ints(sampling_key(4, prompts[index]), torch.int64)
+        for _ in range(count):
+            text.append(samebits.sample(smaller.logits(text)[-1], key, ints(len(text))).item())
+        return text[len(tokens) :]
+
+    afresh = SimpleNamespace(propose=propose)
     want = target.generate(prompts, 40, afresh, 2, **settings)
     assert all(14 < result.passes < 40 for result in want)
     assert target.generate(prompts, 40, smaller, 2, **settings) == want
@@ -124,6 +133,23 @@ def test_a_seed_belongs_to_its_prompt(target):
     assert one != other
     assert texts([[1, 2]] * 2, 4) == [other, other]
     assert texts([[1, 2]] * 67, [9] * 65 + [4, 3])[-2:] == [other, one]
+
+
+def test_different_prompts_draw_independently(model, device):
+    model.lm_head.weight.data.zero_()  # so the noise alone chooses
+    decoder, prompts = Decoder.from_transformers(model, device), [[5, i] for i in range(48)]
+    for seed in (0, [7] * 48):
+        results = decoder.generate(prompts, 1, temperature=1, seed=seed)
+        assert len({result.tokens[0] for result in results}) > 30  # 48 draws from 97 give 38 on average
+        assert decoder.generate(prompts[::-1], 1, temperature=1, seed=seed) == results[::-1]
+
+
+def test_a_results_seed_gives_it_again(target):
+    prompts, seeds = [[1, 2], [1, 2], [3]], [2**64 - 1, 5, -(2**63)]
+    results = target.generate(prompts, 8, temperature=1.0, seed=seeds)
+    assert [result.seed for result in results] == seeds
+    for prompt, result in zip(prompts, results, strict=True):
+        assert target.generate([prompt], 8, temperature=1.0, seed=result.seed) == [result]
 
 
 def test_an_end_token_inside_an_accepted_draft(target):
@@ -191,6 +217,31 @@ def test_padding_rows_hold_a_real_token_and_no_slot(device):
     assert (tokens, slots, offsets.tolist(), seq_lens.tolist()) == ([8, 9, 7, 7], [1, 2, -1, -1], [0, 2], [3])
 
 
+@pytest.mark.parametrize(("ours", "theirs"), [(264, 320), (320, 264), (320, 320)])
+def test_a_draft_model_needs_only_the_shared_ids_to_agree(device, monkeypatch, ours, theirs):
+    monkeypatch.setenv("SAMEBITS_CHECK", "1")
+    whole = tiny_model(vocab_size=320)
+
+    def decoder(vocab_size):
+        model = copy.deepcopy(whole)
+        model.resize_token_embeddings(vocab_size)
+        return Decoder.from_transformers(model, device, torch.bfloat16, tokenizer=sentencepiece_tokenizer())
+
+    target, draft = decoder(ours), decoder(theirs)
+    if ours == 320:
+        target.tokenizer.add_tokens(["<tool>"])
+    prompts, options = [[1, ours - 1, ours - 1], [1, 260, 263]], {"temperature": 1.0, "eos_token_ids": []}
+    plain = trace(target, prompts, 24, **options)
+    for head in (None, head_of(draft, 64)):
+        drafted = trace(target, prompts, 24, draft, draft_head=head, **options)
+        for (result, logits), (want, want_logits) in zip(drafted, plain, strict=True):
+            assert (result.tokens, result.text) == (want.tokens, want.text)
+            assert_same_bits(logits, want_logits)
+        assert sum(result.passes for result, _ in drafted) < 44
+        if head is None and ours <= theirs:  # the same model, which never drafts what the target lacks
+            assert [result.passes for result, _ in drafted] == [5, 5]
+
+
 def test_bad_drafts():
     def decoder(tokens=None, **changes):
         tokenizer = tokens and SimpleNamespace(get_vocab=lambda: tokens)
@@ -201,8 +252,7 @@ def test_bad_drafts():
 
     target = decoder({"a": 0, "b": 1})
     for options, error, message in (
-        ({"draft": decoder(vocab_size=98)}, ValueError, "the target's vocabulary of 97 tokens, got one of 98"),
-        ({"draft": decoder({"a": 1, "b": 0})}, ValueError, "gives the ids other meanings"),
+        ({"draft": decoder({"a": 1, "b": 0})}, ValueError, "gives the ids other meanings: 0 is 'b' there and 'a' here"),
         ({"draft": decoder(hidden_size=48), "draft_head": head_of(target)}, ValueError, "made from draft.lm_head"),
         ({"draft": target, "draft_head": "file"}, TypeError, "draft_head needs to be a CandidateHead, got str"),
         ({"draft": proposing([VOCAB])}, ValueError, "proposed the id 97, outside the vocabulary of 97"),
@@ -221,6 +271,7 @@ def _only_new_objects():
     gc.unfreeze()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_only_new_objects")
 def test_memory_does_not_grow_over_a_thousand_calls(target, smaller, device):
     def held():
@@ -244,17 +295,20 @@ def test_memory_does_not_grow_over_a_thousand_calls(target, smaller, device):
 
 
 @pytest.mark.parametrize("draft", [None, "ngram", "model"])
-def test_a_round_is_one_graph_that_later_calls_reuse(cuda, model, draft):
+def test_a_round_is_one_graph_that_later_calls_reuse(cuda, model, draft, monkeypatch):
     decoder = Decoder.from_transformers(model, cuda, torch.bfloat16)
     drafter = decoder if draft == "model" else draft
     decoder.generate([[1, 2, 3]], 30, drafter)
+    replays, replay = [], capture.Graph.replay
+    monkeypatch.setattr(capture.Graph, "replay", lambda graph: replays.append(replay(graph)))
+    monkeypatch.delattr(capture.Arena, "capture")
     with torch.profiler.profile() as profile:
         [result] = decoder.generate([[4, 5, 6]], 20, drafter, temperature=0.8, top_k=9, top_p=0.9, seed=3)
     events = profile.events()
     prefills = 2 if draft == "model" else 1
-    spare_rounds = sum(event.name == "cudaGraphLaunch" for event in events) - prefills - result.passes
+    spare_rounds = len(replays) - prefills - result.passes
     assert spare_rounds in ((0,) if draft is None else (0, 1))
-    assert not any("LaunchKernel" in event.name or "BeginCapture" in event.name for event in events)
+    assert not any("LaunchKernel" in event.name for event in events)
     if draft != "model":
         kernels = {event.name for event in events if event.device_type == torch.autograd.DeviceType.CUDA}
         assert {"samebits" in name for name in kernels if not name.startswith("Memcpy")} == {True}

@@ -1,33 +1,27 @@
 """Prints a model's text as its tokens come."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from samebits.cli.terminal import printable
-
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+from samebits.decoder.text import UNFINISHED, continuation, reading_context
 
 
 class TextStream:
-    """Holds tokens back while they end inside a character."""
+    """Prints what a result's `.text` will hold. Tokens are held back while they end inside a character."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, prompt: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
-        self._shown: list[int] = []  # the last tokens printed; how a token reads depends on what precedes it
+        self._before = reading_context(tokenizer, prompt)
         self._held: list[int] = []
 
     def add(self, token: int) -> None:
         self._held.append(token)
-        text = self._held_text()
-        if text and not text.endswith(_UNFINISHED):
+        text = continuation(self._tokenizer, self._before, self._held)
+        if text and not text.endswith(UNFINISHED):
             print(printable(text, sys.stdout), end="", flush=True)
-            self._shown, self._held = self._held, []
+            self._before, self._held = reading_context(self._tokenizer, self._before + self._held), []
 
     def finish(self) -> None:
-        print(printable(self._held_text(), sys.stdout), flush=True)
-
-    def _held_text(self) -> str:
-        return self._decode(self._shown + self._held)[len(self._decode(self._shown)) :]
-
-    def _decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+        print(printable(continuation(self._tokenizer, self._before, self._held), sys.stdout), flush=True)

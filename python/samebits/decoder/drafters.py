@@ -54,15 +54,24 @@ class DraftModel(NamedTuple):
 
 
 class ModelDrafter:
-    """Drafts with a smaller model, on the device. It samples as the target does, with the same noise."""
+    """Drafts with a smaller model, on the device. It samples as the target does, with the same noise.
 
-    def __init__(self, draft: DraftModel, batch: int, capacity: int, max_draft_tokens: int) -> None:
-        self.draft = draft
-        self.runner = PassRunner(draft.model, batch, capacity + max_draft_tokens, batch)
+    Either vocabulary may be the longer. A token that only the target has is embedded as zeros, and one that only the
+    draft model has is never drafted.
+    """
+
+    def __init__(self, draft: DraftModel, target: PassRunner, max_draft_tokens: int) -> None:
+        self.draft, batch = draft, target.batch
+        self.runner = PassRunner(draft.model, batch, target.capacity + max_draft_tokens, batch, target.graphs.arena)
+        self._target_vocab_size = target.model.config.vocab_size
         self._one_row_each = torch.arange(batch + 1, dtype=torch.int32, device=self.runner.device)
         self._two_rows_each = 2 * self._one_row_each
         self._first_slots = self._one_row_each[:batch, None].long() * self.runner.capacity
         self._steps = torch.arange(-2, max_draft_tokens, device=self.runner.device)
+
+    def prefill(self, texts: Sequence[Sequence[int]]) -> None:
+        known = self.runner.model.config.vocab_size
+        self.runner.prefill([[token if token < known else -1 for token in text] for text in texts])
 
     def write(self, state: BatchState, drafts: Tensor) -> None:
         """Fills `drafts [batch, count]`, a pass for each column."""
@@ -73,6 +82,8 @@ class ModelDrafter:
             if step == 0:
                 # After a draft that was accepted whole, the last two tokens are both new to this model.
                 tokens = state.texts.tokens.gather(1, positions[:, :2].clamp(min=0))
+                if (known := self.runner.model.config.vocab_size) < self._target_vocab_size:
+                    tokens.masked_fill_(tokens >= known, -1)
                 rows = (tokens.flatten(), positions[:, :2].flatten(), slots[:, :2].flatten(), self._two_rows_each)
             else:
                 rows = (drafts[:, step - 1], positions[:, step + 1], slots[:, step + 1], self._one_row_each)
@@ -81,6 +92,10 @@ class ModelDrafter:
             state.sample(logits, state.seeds, drawn, ids, drafts[:, step])
 
     def _score(self, hidden: Tensor) -> tuple[Tensor | None, Tensor]:
+        limit = self._target_vocab_size
         if (head := self.draft.shortlist) is None:
-            return None, self.runner.model.head(hidden, self.runner.logits[: len(hidden)])
-        return candidate_head(hidden, head.down, head.up, head.lm_head, head.num_candidates, up_scale=head.up_scale)
+            return None, self.runner.model.head(hidden, self.runner.logits[: len(hidden)])[:, :limit]
+        ids, scores = candidate_head(
+            hidden, head.down, head.up, head.lm_head, head.num_candidates, up_scale=head.up_scale
+        )
+        return (ids.masked_fill_(ids >= limit, -1) if len(head.lm_head) > limit else ids), scores

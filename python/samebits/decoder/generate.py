@@ -10,6 +10,7 @@ from torch import Tensor
 from samebits.decoder.drafters import Drafter, DraftModel, ModelDrafter, checked_proposal
 from samebits.decoder.graphs import is_queued
 from samebits.decoder.rounds import DeviceDrafter, Report, Rounds
+from samebits.models.seeds import sampling_key
 
 StopReason = Literal["end", "length", "context"]
 OnToken = Callable[[int, int, Tensor], object]
@@ -23,13 +24,15 @@ class Generation:
     tokens: list[int]
     """The new tokens, with the end token if one came."""
     text: str | None
-    """Those tokens without the special ones; `None` without a tokenizer."""
+    """What those tokens add to the prompt's text, without the special ones; `None` without a tokenizer."""
     passes: int
     """The forward passes that gave tokens. Without drafts it equals `len(tokens)`."""
     stop_reason: StopReason
     """An end token, `max_new_tokens`, or the end of the model's context."""
     logprobs: list[float]
     """Each new token's log-probability, at temperature 1 and unfiltered."""
+    seed: int
+    """With the same prompt and settings, it gives this result again."""
 
 
 @dataclass
@@ -63,9 +66,12 @@ def decode(
     if isinstance(draft, DraftModel):
         drafter = rounds.model_drafter(draft)
     host_drafter = draft if isinstance(draft, Drafter) else None
-    rounds.state.load([r.prompt for r in requests], [r.budget for r in requests], [r.seed for r in requests])
-    for runner in (rounds.runner, *([drafter.runner] if isinstance(drafter, ModelDrafter) else [])):
-        runner.prefill([request.prompt[:-1] for request in requests])
+    keys = [sampling_key(request.seed, request.prompt) for request in requests]
+    rounds.state.load([r.prompt for r in requests], [r.budget for r in requests], keys)
+    texts = [request.prompt[:-1] for request in requests]
+    rounds.runner.prefill(texts)
+    if isinstance(drafter, ModelDrafter):
+        drafter.prefill(texts)
 
     # The next round is queued before the last one is read, so the GPU never waits for the host. A round gives each
     # running sequence a token at least, so the host knows which ones may still run after those that it has not read.

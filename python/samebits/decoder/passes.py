@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from samebits.decoder.capture import Arena
 from samebits.decoder.graphs import Graphs, padded_rows
 from samebits.models.transformer import PassInputs, Transformer
 from samebits.ops.rows import embed
@@ -28,12 +29,14 @@ class Segment(NamedTuple):
 class PassRunner:
     """Owns a cache for `batch` sequences, room for logits, and the graphs that use them."""
 
-    def __init__(self, model: Transformer, batch: int, capacity: int, max_logit_rows: int) -> None:
+    def __init__(
+        self, model: Transformer, batch: int, capacity: int, max_logit_rows: int, arena: Arena | None = None
+    ) -> None:
         self.model, self.batch, self.capacity, self.max_logit_rows = model, batch, capacity, max_logit_rows
         self.cache = model.new_cache(batch, capacity)
         self.device = self.cache.device
         self.logits = self.cache.new_empty((padded_rows(self.device, max_logit_rows), model.config.vocab_size))
-        self.graphs = Graphs(self.device)
+        self.graphs = Graphs(self.device, arena or Arena(self.device))
         most_rows = max(PREFILL_ROWS, len(self.logits))
         self._indices = self.cache.new_empty(4 * most_rows + 2 * batch + 1, dtype=torch.int32)
 

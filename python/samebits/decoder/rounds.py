@@ -67,7 +67,7 @@ class Rounds:
         """The last one, with its cache and graphs, if it is for the same model and head."""
         if self._model_drafter is None or not self._model_drafter.draft.is_same(draft):
             self._model_drafter = None  # frees the old cache before the new one is made
-            self._model_drafter = ModelDrafter(draft, self.runner.batch, self.runner.capacity, self._drafts.shape[1])
+            self._model_drafter = ModelDrafter(draft, self.runner, self._drafts.shape[1])
         return self._model_drafter
 
     def set_drafts(self, drafts: Sequence[list[int]]) -> None:

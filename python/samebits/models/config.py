@@ -1,8 +1,9 @@
 """What the decoder takes from a transformers configuration, and what it refuses."""
 
-import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from samebits.models.rotary import Rotary, read_rotary
 
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
@@ -10,9 +11,6 @@ ARCHITECTURES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
 }
-
-# The other types change their frequencies as a sequence grows, so a row would depend on the rows after it.
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 # Settings that change the model's arithmetic, and the values that the decoder implements. Absent is always fine.
 _SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
@@ -29,23 +27,6 @@ _SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "llama_4_scaling": (),
 }
 
-# Generation settings that would change the text, and their values that do nothing.
-_NEUTRAL_GENERATION: dict[str, object] = {
-    "do_sample": False,
-    "num_beams": 1,
-    "repetition_penalty": 1,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "bad_words_ids": [],
-    "suppress_tokens": [],
-    "begin_suppress_tokens": [],
-    "sequence_bias": [],
-    "stop_strings": [],
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-}
-
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -58,23 +39,22 @@ class ModelConfig:
     """The most positions that the model takes."""
     windows: tuple[int | None, ...]
     """Each layer's sliding window."""
+    rotary: Rotary = field(repr=False)
 
     @classmethod
     def from_transformers(cls, config: Any) -> "ModelConfig":
         _check_architecture(config)
         _check_settings(config)
-        rope = config.rope_parameters
-        context = config.max_position_embeddings
-        if rope["rope_type"] == "yarn":  # Qwen's recipe leaves max_position_embeddings at the unscaled length
-            context = max(context, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", 0)))
+        rotary = read_rotary(config)
         return cls(
             vocab_size=config.vocab_size,
             q_heads=config.num_attention_heads,
             kv_heads=config.num_key_value_heads,
             head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
             norm_eps=config.rms_norm_eps,
-            context=context,
+            context=_context(config),
             windows=_windows(config),
+            rotary=rotary,
         )
 
 
@@ -91,13 +71,19 @@ def _check_architecture(config: Any) -> None:
 
 def _check_settings(config: Any) -> None:
     rope = config.rope_parameters
-    if rope.get("rope_type") not in _ROPE_TYPES:
-        raise ValueError(f"rope_type {rope.get('rope_type')} is not supported; these are: {', '.join(_ROPE_TYPES)}")
     for name, supported in _SUPPORTED_VALUES.items():
         for value in (getattr(config, name, None), rope.get(name)):
             if value is not None and value not in supported:
                 shown = f"={value}" if isinstance(value, str | int | float) else ""
                 raise ValueError(f"the setting {name}{shown} is not supported")
+
+
+def _context(config: Any) -> int:
+    """The recipes for `linear` and `yarn` often leave `max_position_embeddings` at the unscaled length."""
+    rope, stated = config.rope_parameters, int(config.max_position_embeddings)
+    if rope["rope_type"] not in ("linear", "yarn"):
+        return stated
+    return max(stated, int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or stated)))
 
 
 def _windows(config: Any) -> tuple[int | None, ...]:
@@ -113,16 +99,3 @@ def _windows(config: Any) -> tuple[int | None, ...]:
     if "sliding_attention" in kinds and (window is None or window < 1):
         raise ValueError(f"sliding layers need a sliding_window of 1 or more, got {window}")
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)
-
-
-def read_end_tokens(model: Any) -> tuple[int, ...]:
-    """A transformers model's end tokens. Warns of its other generation settings, which the decoder does not apply."""
-    generation = model.generation_config
-    values = {name: getattr(generation, name, None) for name in _NEUTRAL_GENERATION}
-    ignored = [f"{name}={value}" for name, value in values.items() if value not in (None, _NEUTRAL_GENERATION[name])]
-    if ignored:
-        warnings.warn(
-            f"the model's {', '.join(ignored)} will not be applied: only the options passed are", stacklevel=3
-        )
-    ends = model.config.eos_token_id if generation.eos_token_id is None else generation.eos_token_id
-    return (ends,) if isinstance(ends, int) else tuple(ends or ())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from samebits.models.config import ModelConfig
-from samebits.models.weights import Layer, Projection, Weights
+from samebits.models.weights import Layer, Projection, Projections, Weights
 from samebits.ops.attention import attention
 from samebits.ops.cache import rope_kv_write
 from samebits.ops.linear import LinearMode, linear
@@ -46,10 +46,10 @@ class Transformer:
             return rmsnorm(residual, weight, eps) if update is None else add_rmsnorm(residual, update, weight, eps)
 
         layers = self.weights.layers
-        following = [*(layer.qkv for layer in layers), self.weights.head][1:]
+        following = [*(layer.qkv[0] for layer in layers), self.weights.head][1:]
         for layer, after, window, layer_cache in zip(layers, following, self.config.windows, cache, strict=True):
             update = self._attend(layer, normalized(layer.attention_norm), inputs, layer_cache, window)
-            gate, up = self._project(normalized(layer.mlp_norm), layer.gate_up, layer.down).chunk(2, -1)
+            gate, up = self._project_all(normalized(layer.mlp_norm), layer.gate_up, layer.down).chunk(2, -1)
             update = self._project(gated_silu(gate, up), layer.down, after)
         return normalized(self.weights.final_norm)
 
@@ -60,14 +60,14 @@ class Transformer:
         config = self.config
         # The output's matrix needs no hint if most of it loads while attention runs: if it is small, or that is long.
         unaided = layer.attention_out.weight.nbytes <= _SMALL_MATRIX_BYTES or x.shape[0] > _FEW_ROWS
-        after_qkv, after_out = (layer.gate_up, None) if unaided else (layer.attention_out, layer.gate_up)
-        heads = self._by_head(self._project(x, layer.qkv, after_qkv))
+        after_qkv, after_out = (layer.gate_up[0], None) if unaided else (layer.attention_out, layer.gate_up[0])
+        heads = self._by_head(self._project_all(x, layer.qkv, after_qkv))
         q, k, v = heads.split_with_sizes([config.q_heads, config.kv_heads, config.kv_heads], 1)
         keys, values = cache.unbind()
         rope_kv_write(
             keys, values, q, k, v, inputs.positions[None], self.weights.inv_freq, slots=inputs.slots[None],
             q_weight=layer.q_norm, k_weight=layer.k_norm, eps=config.norm_eps,
-            attention_factor=self.weights.attention_factor, out=q,
+            attention_factor=config.rotary.attention_factor, out=q,
         )  # fmt: skip
         attended = x.new_empty((x.shape[0], config.q_heads * config.head_dim))
         out = self._by_head(attended)
@@ -78,9 +78,18 @@ class Transformer:
         """`[rows, heads * D]` as a view `[1, heads, rows, D]`."""
         return rows.view(1, rows.shape[0], -1, self.config.head_dim).transpose(1, 2)
 
+    def _project_all(self, x: Tensor, parts: Projections, later: Projection) -> Tensor:
+        widths = [len(part.weight) for part in parts]
+        joined = x.new_empty(size=(x.shape[0], sum(widths)))
+        for part, following, out in zip(parts, (*parts[1:], later), joined.split_with_sizes(widths, 1), strict=True):
+            self._project(x, part, following, out)
+        return joined
+
     def _project(
         self, x: Tensor, projection: Projection, later: Projection | None, out: Tensor | None = None
     ) -> Tensor:
+        # A shared weight is constant too. Every call starts with a copy to the device, which ends only after all
+        # earlier kernels on the stream have, an optimizer's among them, and no launch overlaps a copy.
         return linear(
             x, projection.weight, projection.bias, mode=self.linear_mode, constant_weight=True,
             next_weight=later.weight if later else None, out=out,

@@ -1,10 +1,12 @@
-"""The decoder's weights, taken from a transformers model."""
+"""The decoder's weights, taken from a transformers model's state dict: every one shared, or every one copied."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from samebits.models.config import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -13,15 +15,19 @@ class Projection:
     bias: Tensor | None
 
 
+Projections = tuple[Projection, ...]
+"""Of one input, with their outputs side by side. `linear` gives the same bits whether they are joined or apart."""
+
+
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Tensor
-    qkv: Projection
+    qkv: Projections
     q_norm: Tensor | None
     k_norm: Tensor | None
     attention_out: Projection
     mlp_norm: Tensor
-    gate_up: Projection
+    gate_up: Projections
     down: Projection
 
 
@@ -32,48 +38,53 @@ class Weights:
     final_norm: Tensor
     head: Projection
     inv_freq: Tensor
-    attention_factor: float
 
-    @classmethod
-    def from_transformers(cls, model: Any, device: torch.device, dtype: torch.dtype) -> "Weights":
-        """Shares the model's memory wherever no move, cast or join is needed."""
-        tensors = _TensorSource(model.state_dict(), device, dtype)
-        embedding = tensors.take("model.embed_tokens.weight")
-        if model.lm_head.weight is model.model.embed_tokens.weight:
-            tensors.discard("lm_head.weight")
-            head = Projection(embedding, None)
-        else:
-            head = tensors.projection("lm_head")
-        layers = tuple(_take_layer(tensors, f"model.layers.{i}.") for i in range(model.config.num_hidden_layers))
-        final_norm = tensors.take("model.norm.weight")
-        tensors.require_all_used()
-        # Built afresh, because casting a model to 16 bits also rounds its frequencies.
-        with torch.device("cpu"):
-            rotary = type(model.model.rotary_emb)(model.config)
-        inv_freq = rotary.inv_freq.to(device, torch.float32)
-        return cls(embedding, layers, final_norm, head, inv_freq, float(rotary.attention_scaling))
+
+def copy_weights(config: ModelConfig, state: dict[str, Tensor], device: torch.device, dtype: torch.dtype) -> Weights:
+    """Empties `state`."""
+
+    def joined(parts: Sequence[Tensor]) -> Tensor:
+        # Copied straight into place: parts made and freed on the device would leave holes in its allocator.
+        sizes = [len(part) for part in parts]
+        whole = torch.empty((sum(sizes), *parts[0].shape[1:]), device=device, dtype=dtype)
+        for target, part in zip(whole.split(sizes), parts, strict=True):
+            target.copy_(part)
+        return whole
+
+    return _take_all(config, _TensorSource(state, joined, joins=True), device)
+
+
+def share_weights(
+    config: ModelConfig, state: dict[str, Tensor], device: torch.device
+) -> tuple[Weights, list[tuple[Tensor, Tensor]]]:
+    """Empties `state`. A weight that is not contiguous gets a mirror: the caller refreshes each `(mirror, weight)`."""
+    mirrors = []
+
+    def shared(parts: Sequence[Tensor]) -> Tensor:
+        [weight] = parts
+        if weight.is_contiguous():
+            return weight
+        mirrors.append((weight.contiguous(), weight))
+        return mirrors[-1][0]
+
+    return _take_all(config, _TensorSource(state, shared, joins=False), device), mirrors
 
 
 class _TensorSource:
     """Hands out each tensor of a state dict once, so that one which the decoder would ignore is noticed."""
 
-    def __init__(self, state: dict[str, Tensor], device: torch.device, dtype: torch.dtype) -> None:
-        self._state, self._device, self._dtype = state, device, dtype
+    def __init__(self, state: dict[str, Tensor], place: Callable[[Sequence[Tensor]], Tensor], joins: bool) -> None:
+        self._state, self._place, self._joins = state, place, joins
 
     def take(self, *names: str) -> Tensor:
         """The named tensors, joined along their first dimension."""
         for name in names:
-            if name not in self._state or self._state[name].is_meta:
+            tensor = self._state.get(name)
+            if tensor is not None and type(tensor) is not Tensor:
+                raise ValueError(f"the model's {name} is a {type(tensor).__name__}, which is not supported")
+            if tensor is None or tensor.is_meta or not tensor.untyped_storage().nbytes():
                 raise ValueError(f"the model has no tensor {name}; merge adapters and load offloaded weights first")
-        parts = [self._state.pop(name) for name in names]
-        if len(parts) == 1:
-            return parts[0].to(self._device, self._dtype).contiguous()
-        # Copied straight into place: parts made and freed on the device would leave holes in its allocator.
-        sizes = [len(part) for part in parts]
-        joined = torch.empty((sum(sizes), *parts[0].shape[1:]), device=self._device, dtype=self._dtype)
-        for target, part in zip(joined.split(sizes), parts, strict=True):
-            target.copy_(part)
-        return joined
+        return self._place([self._state.pop(name) for name in names])
 
     def take_optional(self, *names: str) -> Tensor | None:
         return self.take(*names) if names[0] in self._state else None
@@ -82,23 +93,46 @@ class _TensorSource:
         weight = self.take(*(f"{module}.weight" for module in modules))
         return Projection(weight, self.take_optional(*(f"{module}.bias" for module in modules)))
 
-    def discard(self, name: str) -> None:
-        del self._state[name]
+    def projections(self, *modules: str) -> Projections:
+        alike = len({f"{module}.bias" in self._state for module in modules}) == 1
+        return (self.projection(*modules),) if self._joins and alike else tuple(map(self.projection, modules))
+
+    def discard_if_tied(self, name: str, to: str) -> bool:
+        one, other = self._state.get(name), self._state.get(to)
+        tied = one is not None and other is not None and _view_of(one) == _view_of(other)
+        if tied:
+            del self._state[name]
+        return tied
 
     def require_all_used(self) -> None:
         if self._state:
             raise ValueError(f"the model's tensor {min(self._state)} is not supported")
 
 
+def _view_of(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _take_all(config: ModelConfig, tensors: _TensorSource, device: torch.device) -> Weights:
+    tied = tensors.discard_if_tied("lm_head.weight", to="model.embed_tokens.weight")
+    embedding = tensors.take("model.embed_tokens.weight")
+    head = Projection(embedding, None) if tied else tensors.projection("lm_head")
+    layers = tuple(_take_layer(tensors, f"model.layers.{i}.") for i in range(len(config.windows)))
+    final_norm = tensors.take("model.norm.weight")
+    tensors.require_all_used()
+    inv_freq = torch.tensor(config.rotary.inv_freq, dtype=torch.float32, device=device)
+    return Weights(embedding, layers, final_norm, head, inv_freq)
+
+
 def _take_layer(tensors: _TensorSource, layer: str) -> Layer:
     attention, mlp = layer + "self_attn.", layer + "mlp."
     return Layer(
         attention_norm=tensors.take(layer + "input_layernorm.weight"),
-        qkv=tensors.projection(attention + "q_proj", attention + "k_proj", attention + "v_proj"),
+        qkv=tensors.projections(attention + "q_proj", attention + "k_proj", attention + "v_proj"),
         q_norm=tensors.take_optional(attention + "q_norm.weight"),
         k_norm=tensors.take_optional(attention + "k_norm.weight"),
         attention_out=tensors.projection(attention + "o_proj"),
         mlp_norm=tensors.take(layer + "post_attention_layernorm.weight"),
-        gate_up=tensors.projection(mlp + "gate_proj", mlp + "up_proj"),
+        gate_up=tensors.projections(mlp + "gate_proj", mlp + "up_proj"),
         down=tensors.projection(mlp + "down_proj"),
     )

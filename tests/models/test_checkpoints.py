@@ -1,12 +1,11 @@
 """Loading from folders, and what is refused."""
 
-import json
-
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from model_folders import edit_json
 from samebits import Decoder
 from support import assert_same_bits
 from tiny_models import FAMILIES, random_ids, tiny_model
@@ -16,10 +15,6 @@ from tiny_models import FAMILIES, random_ids, tiny_model
 def folder(tmp_path):
     tiny_model().save_pretrained(tmp_path)
     return tmp_path
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def refusal(*arguments, **options):
@@ -75,6 +70,34 @@ def test_missing_and_damaged_files(folder):
     assert "cannot load the configuration" in refusal(folder)
     (folder / "config.json").unlink()
     assert "has no config.json" in refusal(folder)
+
+
+def test_a_folder_with_two_checkpoints(folder):
+    older = (folder / "model.safetensors").read_bytes()
+    tiny_model().save_pretrained(folder, max_shard_size="60KB")
+    (folder / "model.safetensors").write_bytes(older)  # in case this transformers has tidied up
+    assert "model.safetensors and the shards of model.safetensors.index.json" in refusal(folder)
+
+
+@pytest.mark.parametrize("listed", ["model.safetensors", "model-00001-of-00002.safetensors"], ids=["itself", "gone"])
+def test_an_index_that_lists_no_other_checkpoint(folder, listed):
+    """Some tools write an index for one file, and a whole save over shards removes them but leaves their index."""
+    want = Decoder.from_pretrained(folder, "cpu").logits([5, 6])
+    (folder / "model.safetensors.index.json").write_text(f'{{"weight_map": {{"lm_head.weight": "{listed}"}}}}')
+    assert_same_bits(Decoder.from_pretrained(folder, "cpu").logits([5, 6]), want)
+
+
+def test_an_adapter_beside_the_weights(folder):
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    assert "adapter_config.json is not supported" in refusal(folder)
+
+
+@pytest.mark.parametrize("setting", ["attn_implementation", "_attn_implementation"])
+@pytest.mark.parametrize("value", ["flash_attention_2", "samebits", "unheard_of"])
+def test_the_attention_kernel_that_a_configuration_names_is_not_needed(folder, setting, value):
+    want = Decoder.from_pretrained(folder, "cpu").logits([5, 6])
+    edit_json(folder / "config.json", **{setting: value})
+    assert_same_bits(Decoder.from_pretrained(folder, "cpu").logits([5, 6]), want)
 
 
 def test_bad_options(folder):

@@ -1,6 +1,5 @@
 """Whatever stops the `samebits` command, it ends with a status and at most one line, never with a traceback."""
 
-import json
 import os
 import re
 import shutil
@@ -10,15 +9,15 @@ import sys
 
 import pytest
 import safetensors.torch
-import tokenizers
 import torch
 import transformers
 
+from model_folders import edit_json, save_byte_model
 from samebits import Decoder
 from samebits.cli import main
 from samebits.cli.streaming import TextStream
 from support import NAN
-from tiny_models import factors_of, tiny_model
+from tiny_models import factors_of
 
 COMMAND = [sys.executable, "-m", "samebits"]
 SHARD = "model-00002-of-00003.safetensors"
@@ -28,14 +27,7 @@ SHARD = "model-00002-of-00003.safetensors"
 def whole(tmp_path_factory):
     """A model of three shards whose tokens are bytes, with its factors in `head`."""
     folder = tmp_path_factory.mktemp("model")
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    torch.manual_seed(0)
-    model = tiny_model(vocab_size=256, max_position_embeddings=100_000)
-    model.save_pretrained(folder, max_shard_size="300KB")
+    model = save_byte_model(folder, 100_000, max_shard_size="300KB")
     factors_of(model.lm_head.weight.detach()).save(folder / "head")
     return folder
 
@@ -69,7 +61,7 @@ def holding(contents):
 
 
 def setting(**changes):
-    return lambda path: path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return lambda path: edit_json(path, **changes)
 
 
 def with_tensors(**changes):
@@ -86,6 +78,7 @@ DAMAGED_MODELS = [
     (SHARD, holding(b"version https://git-lfs.github.com/spec/v1\n"), "cannot load the weights"),
     (SHARD, os.remove, SHARD),
     ("model.safetensors.index.json", truncate, "model.safetensors.index.json is damaged"),
+    ("model.safetensors.index.json", setting(weight_map=[]), "model.safetensors.index.json is damaged"),
     ("config.json", truncate, "config.json is damaged"),
     ("config.json", holding(b"null"), "config.json is damaged"),
     ("config.json", setting(hidden_size="wide"), "hidden_size"),
@@ -96,7 +89,7 @@ DAMAGED_MODELS = [
     ("tokenizer.json", truncate, "tokenizer.json is damaged"),
     ("tokenizer.json", holding(b"{}"), "cannot load the tokenizer"),
     ("tokenizer.json", setting(normalizer={"type": "Precompiled", "precompiled_charsmap": None}), "the tokenizer"),
-    ("tokenizer_config.json", holding(b"\xff"), "tokenizer_config.json is damaged"),
+    ("tokenizer_config.json", holding(b"\xff"), "tokenizer_config.json is not UTF-8 text"),
     ("tokenizer_config.json", setting(model_max_length="long"), "cannot load the tokenizer"),
 ]
 
@@ -111,7 +104,7 @@ def test_a_damaged_model(folder, capsys, command, file, damage, cause):
 def test_a_damaged_chat_template(folder, capsys):
     (folder / "chat_template.jinja").write_text("{% if")
     assert "the model's chat template failed" in error_of(capsys, generate(folder))
-    assert "TemplateSyntaxError" in error_of(capsys, factorize(folder))
+    assert "the model's chat template failed" in error_of(capsys, factorize(folder))
 
 
 def test_a_setting_of_the_wrong_type(folder, capsys):
@@ -163,6 +156,7 @@ def start(arguments, **options):
         signal.signal(signal.SIGINT, handler)
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_generating(whole):
     with start([*COMMAND, *generate(whole, "--max-new-tokens", "99000")]) as process:
         assert process.stdout.read(1)
@@ -179,6 +173,7 @@ def closed_pipe():
         yield pipe
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arguments", "status"), [(["check"], 141), (["--help"], 0)])
 def test_a_closed_pipe(closed_pipe, arguments, status):
     result = subprocess.run([*COMMAND, *arguments], stdout=closed_pipe, stderr=subprocess.PIPE)

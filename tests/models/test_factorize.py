@@ -6,16 +6,14 @@ from pydoc_data.topics import topics
 
 import pytest
 import safetensors.torch
-import tokenizers
 import torch
-import transformers
 
 import samebits
 from head_support import FORMS
+from model_folders import save_byte_model
 from samebits import CandidateHead, Factors, fit_factors, measure_recall
 from samebits.cli import main
 from samebits.factors.states import sampled_states, text_states
-from samebits.factors.text import read_text
 from samebits.models.checkpoint import load_tokenizer, load_transformers_model
 from support import NAN, assert_same_bits, misaligned
 from tiny_models import REAL_MODEL, tiny_model
@@ -38,11 +36,7 @@ def saved(tmp_path):
 @pytest.fixture(scope="module")
 def model_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    tiny_model(vocab_size=256, max_position_embeddings=128).save_pretrained(folder)
+    save_byte_model(folder)
     return folder
 
 
@@ -83,6 +77,7 @@ def test_the_module_runs_a_saved_file(device, tmp_path, form):
     assert len(moved.workspace) == moved.plan.workspace_bytes <= 10 * least
 
 
+@pytest.mark.slow
 def test_the_module_compiles_without_a_break(saved):
     head, hidden = CandidateHead.from_file(*saved), torch.randn(3, 96).half()
     assert_same_bits(torch.compile(head, fullgraph=True, backend="aot_eager")(hidden), head(hidden))
@@ -148,20 +143,6 @@ def test_the_fit_refuses_bad_input():
             fit_factors(lm_head, *arguments)
 
 
-@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("mark", ["", "\N{ZERO WIDTH NO-BREAK SPACE}"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32"])
-def test_text_is_read_as_people_save_it(tmp_path, encoding, mark, line_end):
-    (tmp_path / "text").write_bytes((mark + TEXT.replace("\n", line_end)).encode(encoding))
-    assert read_text(tmp_path / "text") == TEXT
-
-
-def test_legacy_text_is_read_with_a_warning(tmp_path):
-    (tmp_path / "text").write_bytes(TEXT.encode("cp1252"))
-    with pytest.warns(UserWarning, match="line 1 of .* is not UTF-8"):
-        assert read_text(tmp_path / "text") == TEXT
-
-
 @pytest.mark.parametrize("options", [["--rank", "48"], ["--quantize", "int4"]])
 def test_the_command_writes_factors_and_reports_recall(device, model_folder, tmp_path, capsys, options):
     (tmp_path / "text").write_text(TEXT * 200, "utf-16")
@@ -185,10 +166,7 @@ def test_the_command_writes_factors_and_reports_recall(device, model_folder, tmp
         (["--rank", "16", "-o", "missing/head"], None, "cannot write missing/head"),
         (["--rank", "16", "-o", "."], None, "not a regular file"),
         (["--rank", "16", "--text", "text"], None, "cannot read text"),
-        (["--rank", "16", "--text", "text"], b"\xef\xbb\xbf \r\n", "holds no text"),
-        (["--rank", "16", "--text", "text"], b"PK\x03\x04\x14\x00\x00\x00\xff", "holds binary data"),
-        (["--rank", "16", "--text", "text"], b"\xff\xfea\x00b", "not valid utf-16-le at byte 4"),
-        (["--rank", "16", "--text", "text", "-o", "text"], b"words", "is also a --text file"),
+        (["--rank", "16", "--text", "text"], b"caf\xe9 au lait", "text is not UTF-8 text: line 1"),
     ],
 )
 def test_the_command_explains_bad_input(model_folder, tmp_path, monkeypatch, capsys, options, contents, message):

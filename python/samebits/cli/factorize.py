@@ -1,14 +1,16 @@
 """Fit a candidate head to a model, and report its recall."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
 from samebits.cli.options import positive
 from samebits.factors import factorize
-from samebits.factors.file import require_writable
+from samebits.factors.file import holds_factors, require_writable
 from samebits.factors.pipeline import DEFAULT_POSITIONS
 from samebits.factors.text import read_text
+from samebits.models.folder import model_paths
 
 _SOURCES = {"sampled": "text that the model sampled", "text": "your text"}
 
@@ -43,14 +45,30 @@ def _show_progress(stage: str, done: int, total: int) -> None:
         print(line, file=sys.stderr, flush=True)
 
 
+def _same_file(one: Path, other: Path) -> bool:
+    """Sees through symbolic and hard links, and also compares places that hold no file yet."""
+    if os.path.exists(one) and os.path.exists(other):
+        return one.samefile(other)
+    return os.path.realpath(one) == os.path.realpath(other)
+
+
+def _require_no_input(output: Path, model: str, texts: list[str]) -> None:
+    if any(_same_file(output, Path(text)) for text in texts):
+        raise ValueError(f"the output {output} is also a --text file")
+    if holds_factors(output):  # from an earlier run, which may have put it in the model's folder
+        return
+    for path in model_paths(model):
+        if _same_file(output, path):
+            raise ValueError(f"the output {output} would take the place of the model's file {path}: choose another")
+
+
 def run(arguments: argparse.Namespace) -> int:
     if arguments.rank is None and arguments.quantize is None:
         raise ValueError("give --rank, --quantize or both")
-    require_writable(arguments.output)
-    texts = [read_text(path) for path in arguments.text]
     output = Path(arguments.output)
-    if output.exists() and any(output.samefile(path) for path in arguments.text):
-        raise ValueError(f"the output {output} is also a --text file")
+    require_writable(output)
+    _require_no_input(output, arguments.model, arguments.text)
+    texts = [read_text(path) for path in arguments.text]
     factors, recalls = factorize(
         arguments.model, arguments.rank, quantize=arguments.quantize, texts=texts, positions=arguments.positions,
         seed=arguments.seed, device=arguments.device, progress=_show_progress,

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits._errors import one_line
 from samebits.cli.options import positive
 from samebits.cli.streaming import TextStream
 from samebits.decoder import Decoder
 from samebits.decoder.arguments import checked_sampling, checked_seeds
 from samebits.decoder.decoder import DTYPES
+from samebits.decoder.text import encode_prompt
 from samebits.factors import CandidateHead
+from samebits.models.chat import chat_ids, has_chat_format
 from samebits.ops.library import dtype_name
 
 Trace = list[tuple[int, bytes]]
@@ -46,14 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
-    if not tokenizer.chat_template:
-        return list(tokenizer.encode(prompt, verbose=False))
-    messages = [{"role": "user", "content": prompt}]
-    try:
-        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    except Exception as error:  # a template is a program
-        raise ValueError(f"the model's chat template failed: {one_line(error)}") from error
-    return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+    return chat_ids(tokenizer, prompt) if has_chat_format(tokenizer) else encode_prompt(tokenizer, prompt)
 
 
 def _digest(logits: Tensor) -> bytes:
@@ -97,7 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
     ids = _prompt_ids(decoder.tokenizer, arguments.prompt)
     drafting = _drafting(arguments, decoder)
 
-    stream = TextStream(decoder.tokenizer)
+    stream = TextStream(decoder.tokenizer, ids)
     trace: Trace = []
 
     def on_token(_: int, token: int, logits: Tensor) -> None:

@@ -9,9 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from samebits.models.checkpoint import import_extra
-
-FileName = str | os.PathLike[str]
+from samebits._extras import import_extra
+from samebits._text import FileName
 
 _FORMAT, _VERSION = "samebits-candidate-head", 1
 
@@ -29,6 +28,15 @@ def require_writable(path: FileName) -> None:
         raise OSError(f"cannot write {path}: it is not a regular file")
     if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
         raise OSError(f"cannot write {path}: {target.parent} is not a folder that can be written to")
+
+
+def holds_factors(path: FileName) -> bool:
+    safetensors = import_extra("safetensors")
+    try:
+        with safetensors.safe_open(os.fspath(path), "pt") as file:
+            return (file.metadata() or {}).get("format") == _FORMAT
+    except (OSError, safetensors.SafetensorError):
+        return False
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +76,7 @@ class Factors:
             with safetensors.safe_open(os.fspath(path), "pt") as file, torch.device("cpu"):
                 metadata, names = file.metadata() or {}, file.keys()
                 _check_header(path, metadata, set(names))
-                tensors = {name: file.get_tensor(name).clone() for name in names}  # a mapped file is not aligned
+                tensors = {name: file.get_tensor(name).clone() for name in names}  # not a mapping, which can change
         except safetensors.SafetensorError as error:
             raise ValueError(f"{path} is truncated, or is not a safetensors file ({error})") from error
         _check_tensors(path, tensors)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from samebits._host import CandidateHeadPlan
-from samebits.factors.file import Factors, FileName, head_fingerprint
+from samebits._text import FileName
+from samebits.factors.file import Factors, head_fingerprint
 from samebits.ops.candidate_head import candidate_head, plan_candidate_head
 from samebits.ops.quantize import quantization_of
 

@@ -30,6 +30,9 @@ def _head_weight(model: Any) -> Tensor:
 def _load(name: str | os.PathLike[str], device: torch.device) -> tuple[Any, Tensor]:
     """The model, ready to run, and its head in the checkpoint's dtype."""
     model = load_transformers_model(name).to(device)
+    if device.type == "cpu":
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.clone()  # out of the mapped files, which may change during the minutes to come
     lm_head = _head_weight(model)
     if device.type == "cpu" and model.num_parameters() < _SMALL_MODEL:
         model.float()  # on most CPUs, torch multiplies 16-bit matrices many times slower

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from samebits.factors.prompts import OPENINGS, REQUESTS
+from samebits.models.chat import chat_ids, has_chat_format
 
 Progress = Callable[[str, int, int], None]
 """Called with a stage's name, the steps done and the steps in all."""
@@ -38,13 +39,9 @@ def _encode(tokenizer: Any, text: str) -> list[int]:
     return list(tokenizer.encode(text, verbose=False))
 
 
-def _prompt_ids(tokenizer: Any) -> list[list[int]]:
+def prompt_ids(tokenizer: Any) -> list[list[int]]:
     def request_ids(request: str) -> list[int]:
-        if not tokenizer.chat_template:
-            return _encode(tokenizer, request + "\n")
-        turns = [{"role": "user", "content": request}]
-        text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-        return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return chat_ids(tokenizer, request) if has_chat_format(tokenizer) else _encode(tokenizer, request + "\n")
 
     prompts = [_encode(tokenizer, opening) for opening in OPENINGS] + [request_ids(each) for each in REQUESTS]
     return [ids for ids in prompts if ids]
@@ -72,7 +69,7 @@ def _sample_batch(model: Any, prompts: list[list[int]], steps: int, generator: t
 @torch.no_grad()
 def sampled_states(model: Any, tokenizer: Any, positions: int, seed: int, progress: Progress) -> list[list[Tensor]]:
     """About `positions` states along text that the model samples: for each prompt, one `[n, H]` for each use of it."""
-    prompts = [ids[-(_context(model) // 2) :] for ids in _prompt_ids(tokenizer)]
+    prompts = [ids[-(_context(model) // 2) :] for ids in prompt_ids(tokenizer)]
     if not prompts:
         raise ValueError("the tokenizer turns every prompt into no tokens")
     random.Random(seed).shuffle(prompts)

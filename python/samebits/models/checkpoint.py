@@ -1,9 +1,7 @@
 """Reads models and tokenizers through transformers. Whatever goes wrong there becomes a one-line error."""
 
-import importlib
-import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,49 +9,40 @@ from typing import Any
 import torch
 
 from samebits._errors import is_out_of_memory, one_line
+from samebits._extras import import_extra
+from samebits.models.folder import (
+    CONFIG_TEXTS,
+    TOKENIZER_TEXTS,
+    WEIGHTS_TEXTS,
+    ModelName,
+    lacks_tokenizer,
+    readable,
+    require_one_model,
+)
 
-ModelName = str | os.PathLike[str]
-
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-
-
-def import_extra(name: str) -> Any:
-    """A module that the `hf` extra installs."""
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise ImportError(f"this needs {name}: install samebits with its hf extra, `pip install '.[hf]'`") from error
+__all__ = ["ModelName", "load_config", "load_tokenizer", "load_transformers_model"]
 
 
 @contextmanager
-def _loading(what: str, name: ModelName) -> Iterator[Any]:
-    """Gives transformers, silenced: all that it would only warn about is checked here, and refused."""
+def _loading(what: str, name: ModelName, texts: Sequence[str]) -> Iterator[tuple[Any, str]]:
+    """Gives transformers, and the name to load from. Its log is silenced: the faults that it logs are refused here."""
     transformers = import_extra("transformers")
     logging = transformers.utils.logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
+    source = os.fspath(name)
     try:
-        yield transformers
+        with readable(name, texts) as source:
+            yield transformers, source
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # each format's reader has exceptions of its own, and Rust's panic is no Exception
         if is_out_of_memory(error):
             raise
-        raise OSError(f"cannot load the {what} of {name}: {one_line(error)}") from error
+        cause = one_line(error).replace(source, os.fspath(name))
+        raise OSError(f"cannot load the {what} of {name}: {cause}") from error
     finally:
         logging.set_verbosity(verbosity)
-
-
-def _require_json_objects(name: ModelName, *files: str) -> None:
-    """transformers would not say which file is damaged, and would skip a damaged generation_config.json."""
-    for file in files:
-        if (path := Path(name, file)).is_file():
-            try:
-                settings = json.loads(path.read_bytes())
-            except ValueError as error:
-                raise ValueError(f"{file} is damaged: {error}") from error
-            if not isinstance(settings, dict):
-                raise ValueError(f"{file} is damaged: it holds no JSON object")
 
 
 def _require_end_tokens(model: Any) -> None:
@@ -67,9 +56,8 @@ def load_config(name: ModelName) -> Any:
     if path.is_dir() and not (path / "config.json").is_file():
         raise OSError(f"the folder {name} has no config.json")
     try:
-        with _loading("configuration", name) as transformers:
-            _require_json_objects(name, "config.json")
-            return transformers.AutoConfig.from_pretrained(os.fspath(name), trust_remote_code=False)
+        with _loading("configuration", name, CONFIG_TEXTS) as (transformers, source):
+            return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     except OSError as error:
         if path.is_dir() or not isinstance(error.__cause__, OSError):
             raise
@@ -79,7 +67,7 @@ def load_config(name: ModelName) -> Any:
 def load_transformers_model(
     name: ModelName, dtype: torch.dtype | None = None, check_config: Callable[[Any], object] | None = None
 ) -> Any:
-    """A causal language model on the CPU, from a hub name or a folder.
+    """A causal language model on the CPU, from a hub name or a folder. Its weights may be mappings of the files.
 
     Args:
         dtype: `None` keeps the checkpoint's.
@@ -91,12 +79,14 @@ def load_transformers_model(
             check_config(config)
         except (AttributeError, TypeError) as error:
             raise ValueError(f"the configuration of {name} has a setting of the wrong type: {error}") from error
-    with _loading("weights", name) as transformers, torch.device("cpu"):
-        _require_json_objects(name, "generation_config.json", "model.safetensors.index.json")
+    with _loading("weights", name, WEIGHTS_TEXTS) as (transformers, source), torch.device("cpu"):
+        require_one_model(Path(source))
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            os.fspath(name),
+            source,
             config=config,
             dtype=dtype or "auto",
+            attn_implementation=None,  # config.json may name a kernel that is not installed, and that we do not need
+            trust_remote_code=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
@@ -115,10 +105,9 @@ def load_transformers_model(
 
 def load_tokenizer(name: ModelName) -> Any | None:
     """The model's tokenizer, or `None` for a folder that has none."""
-    if Path(name).is_dir() and not any(Path(name, file).is_file() for file in _TOKENIZER_FILES):
+    if lacks_tokenizer(name):
         return None
-    with _loading("tokenizer", name) as transformers:
-        _require_json_objects(name, "tokenizer.json", "tokenizer_config.json")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(os.fspath(name), trust_remote_code=False)
+    with _loading("tokenizer", name, TOKENIZER_TEXTS) as (transformers, source):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         tokenizer.decode(tokenizer.encode("a", verbose=False))  # some damage shows only in use
         return tokenizer

@@ -145,10 +145,12 @@ def test_it_compiles_whole(device):
     assert_same_bits(copies, caches)
 
 
-def test_one_graph_serves_every_length(cuda):
+@pytest.mark.parametrize("paged", [False, True], ids=["plain", "paged"])
+def test_one_graph_serves_every_length(cuda, paged):
     q, cache = torch.randn(2, 1, HEADS, DIM).half(), torch.randn(2, 2, CAPACITY, KV_HEADS, DIM).half()
     lens, results = ints([1, 1]), []
     arguments = q, *cache, q[:, :, :2], q[:, :, 2:4], *torch.randn(2, CAPACITY, 8).half(), lens
+    arguments += (None, None, ints([[1], [0]]) if paged else None)
     graph = capture(lambda: results.append(flash_attn_with_kvcache(*arguments)))
     lens.copy_(ints([200, 0]))
     graph.replay()
@@ -162,23 +164,103 @@ def test_it_is_attention_by_another_name(device):
     assert_same_bits(flash_attn_with_kvcache(q, k, v), want.transpose(1, 2))
 
 
-@pytest.mark.parametrize(
-    ("names", "message"),
-    [
-        ("k", "k and v need each other"),
-        ("k v", "k and v need cache_seqlens"),
-        ("rotary_cos", "rotary_cos and rotary_sin need each other"),
-        ("rotary_cos rotary_sin", "rotary_cos needs k and v"),
-        ("k v cache_seqlens rotary_cos rotary_sin", "need one shape, [8 or more, up to 8], got [7, 4]"),
-        ("block_table cache_batch_idx", "needs block_table or cache_batch_idx, got both"),
-        ("q", "q needs 4 dimensions"),
-    ],
-)
-def test_bad_calls(device, names, message):
-    new, table, caches = torch.ones(1, 1, 1, 16), torch.ones(7, 4), torch.zeros(2, 1, 8, 1, 16)
-    choices = {"q": new[0], "k": new, "v": new, "rotary_cos": table, "rotary_sin": table, "cache_seqlens": 2}
-    choices |= {"block_table": ints([[0]]), "cache_batch_idx": ints([0])}
-    arguments = {"q": new} | {name: choices[name] for name in names.split()}
-    with pytest.raises(ValueError, match=re.escape(message)):
-        flash_attn_with_kvcache(k_cache=caches[0], v_cache=caches[1], **arguments)
-    assert not caches.any()
+def good_call(**changes):
+    """Appends one key to each of two sequences, whose caches hold 8 slots."""
+    new = torch.ones(2, 1, 2, 16)
+    call = {"q": torch.ones(2, 1, 4, 16), "k": new, "v": new, "cache_seqlens": ints([2, 7])}
+    return call | {"k_cache": torch.zeros(2, 8, 2, 16), "v_cache": torch.zeros(2, 8, 2, 16)} | changes
+
+
+def tables(rows=8, dtype=torch.float32):
+    return {"rotary_cos": torch.ones(rows, 4, dtype=dtype), "rotary_sin": torch.ones(rows, 4, dtype=dtype)}
+
+
+def assert_refused(call, message, function=flash_attn_with_kvcache):
+    with pytest.raises(RuntimeError, match=re.escape(message)):
+        function(**call)
+    assert not call["k_cache"].any()
+    assert not call["v_cache"].any()
+
+
+BAD_CALLS = {
+    "k and v need each other": lambda: {"v": None},
+    "k and v need cache_seqlens": lambda: {"cache_seqlens": None},
+    "rotary_cos and rotary_sin need each other": lambda: tables() | {"rotary_sin": None},
+    "rotary_cos needs k and v": lambda: tables() | {"k": None, "v": None},
+    "need one shape, [8 or more, up to 8], got [7, 4]": lambda: tables(7),
+    "need one floating dtype": lambda: tables(dtype=torch.int32),
+    "needs block_table or cache_batch_idx": lambda: {"block_table": ints([[0], [1]]), "cache_batch_idx": ints([0, 1])},
+    "q needs 4 dimensions": lambda: {"q": torch.ones(2, 4, 16)},
+    "q needs at most the 8 rows": lambda: {"q": torch.ones(2, 9, 4, 16)},
+    "the same first dimension": lambda: {"k_cache": torch.zeros(3, 8, 2, 16)},
+    "cache_seqlens needs shape [2], got [1]": lambda: {"cache_seqlens": ints([1])},
+    "cache_leftpad needs shape [2], got [1]": lambda: {"cache_leftpad": ints([1])},
+    "cache_batch_idx needs shape [2], got [1]": lambda: {"cache_batch_idx": ints([1])},
+    "block_table needs shape [2, max_pages], got [2]": lambda: {"block_table": ints([0, 1])},
+    # Values that the ops would clamp.
+    "k_cache has room for 8 tokens a sequence, got cache_seqlens 8 and 1": lambda: {"cache_seqlens": ints([2, 8])},
+    "k_cache has room for 8 tokens a sequence, got cache_seqlens 9 and 1": lambda: {"cache_seqlens": 9},
+    "got cache_seqlens 2147483647 and 1 more": lambda: {"cache_seqlens": ints([2, 2**31 - 1])},
+    "cache_seqlens needs values of 0 or more, got -1": lambda: {"cache_seqlens": ints([2, -1])},
+    "cache_leftpad needs values of 0 or more, got -1": lambda: {"cache_leftpad": ints([0, -1])},
+    "cache_batch_idx needs values from 0 to 1 where it is used, got 2": lambda: {"cache_batch_idx": ints([0, 2])},
+    "block_table needs values from 0 to 1 where it is used, got -1": lambda: {
+        "block_table": ints([[0, 9], [1, -1]]),
+        "cache_seqlens": ints([2, 8]),
+    },
+    "rotary_cos has room for 8 tokens": lambda: tables() | {"q": torch.ones(2, 2, 4, 16), "causal": True},
+    # What only the attention after the write looks at.
+    "attention: alibi_slopes needs": lambda: {"alibi_slopes": torch.ones(3)},
+    "attention: key_starts needs": lambda: {"cache_leftpad": torch.ones(2)},
+    "attention: scale needs": lambda: {"softmax_scale": INF},
+    "attention: k_cache needs": lambda: {"q": torch.ones(2, 1, 4, 16).half()},
+    "multiple": lambda: {"q": torch.ones(2, 1, 3, 16)},
+    "q requires grad": lambda: {"q": torch.ones(2, 1, 4, 16, requires_grad=True)},
+    "kv_write: v needs": lambda: {"v": torch.ones(2, 2, 2, 16)},
+}
+
+
+@pytest.mark.parametrize("message", BAD_CALLS)
+def test_a_bad_call_is_refused_before_the_caches_change(device, message):
+    flash_attn_with_kvcache(**good_call())
+    assert_refused(good_call(**BAD_CALLS[message]()), message)
+
+
+@pytest.mark.parametrize("as_tensor", [False, True], ids=["int", "tensor"])
+@pytest.mark.parametrize(("length", "new"), [(256, 1), (300, 0)])
+def test_a_sequence_that_outgrows_its_block_table(device, length, new, as_tensor):
+    q, (k_cache, v_cache) = torch.zeros(1, 1, 1, 16).half(), torch.zeros(2, 2, 256, 1, 16).half()
+    call = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "block_table": ints([[0]])}
+    call |= {"cache_seqlens": ints([length]) if as_tensor else length} | ({"k": q, "v": q + 257} if new else {})
+    assert_refused(call, f"block_table has room for 256 tokens a sequence, got cache_seqlens {length}")
+    assert (flash_attn_with_kvcache(**call | {"block_table": ints([[0, 1]])}).float() - new).abs().max() < 1e-2
+
+
+@pytest.mark.parametrize("option", ["window_size", "cache_leftpad"])
+def test_pages_that_a_call_does_not_use_may_be_anything(device, option):
+    q, caches = torch.randn(1, 2, 1, 16), torch.randn(2, 4, 8, 1, 16)
+
+    def call(table, first_key):
+        """The rows stand at keys 18 and 19."""
+        value = (18 - first_key, 0) if option == "window_size" else ints([first_key])
+        return flash_attn_with_kvcache(q, *caches, cache_seqlens=20, block_table=ints([table]), **{option: value})
+
+    assert_same_bits(call([-1, 1, 2, 99], 8), call([0, 1, 2, 3], 8))
+    with pytest.raises(RuntimeError, match="block_table needs values from 0 to 3 where it is used, got -1"):
+        call([-1, 1, 2, 99], 7)
+
+
+def test_a_compiled_call_checks_its_lengths_each_time(device):
+    torch.compiler.reset()
+    compiled = torch.compile(flash_attn_with_kvcache, fullgraph=True, backend="aot_eager")
+    paged = {"block_table": ints([[1], [0]])}
+    assert_same_bits(compiled(**good_call(**paged)), flash_attn_with_kvcache(**good_call(**paged)))
+    assert_refused(good_call(**paged, cache_seqlens=ints([2, 8])), "block_table has room for 8 tokens", compiled)
+    for length in (1, 2, 3):  # from the second on, torch traces it as a symbol
+        ours, eager = (good_call(**paged, cache_seqlens=length) for _ in range(2))
+        assert_same_bits(compiled(**ours), flash_attn_with_kvcache(**eager))
+
+
+def test_a_length_needs_to_be_an_integer():
+    with pytest.raises(TypeError, match="integer"):
+        flash_attn_with_kvcache(**good_call(cache_seqlens=2.5))

@@ -8,7 +8,7 @@ import torch
 
 import samebits
 from samebits.integrations.flash_mla import flash_mla_with_kvcache, get_mla_metadata
-from support import INF, NAN, assert_accurate, assert_same_bits, ints
+from support import INF, NAN, assert_accurate, assert_same_bits, capture, ints
 
 HEADS, PAGE = 6, 64
 
@@ -108,6 +108,26 @@ def test_drafts_and_tuning_change_no_bit(device, dtype):
         assert_same_bits(step, (out[:, one], lse[..., one]))
 
 
+def test_one_graph_serves_every_length(cuda):
+    lens, results = ints([1]), []
+    arguments = torch.randn(1, 1, HEADS, 576).half(), torch.randn(2, PAGE, 1, 576).half(), ints([[1, 0]]), lens, 512
+    flash_mla_with_kvcache(*arguments, None)
+    graph = capture(lambda: results.append(flash_mla_with_kvcache(*arguments, None)))
+    lens.fill_(100)
+    graph.replay()
+    assert_same_bits(results[0], flash_mla_with_kvcache(*arguments, None))
+
+
+def test_a_compiled_call_checks_its_lengths_each_time(device):
+    arguments = torch.randn(1, 1, HEADS, 576).half(), torch.randn(2, PAGE, 1, 576).half(), ints([[1, 0]])
+    torch.compiler.reset()
+    compiled = torch.compile(flash_mla_with_kvcache, fullgraph=True, backend="aot_eager")
+    full = *arguments, ints([2 * PAGE]), 512, None
+    assert_same_bits(compiled(*full), flash_mla_with_kvcache(*full))
+    with pytest.raises(RuntimeError, match="block_table has room for 128 tokens"):
+        compiled(*arguments, ints([2 * PAGE + 1]), 512, None)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -122,10 +142,24 @@ def test_drafts_and_tuning_change_no_bit(device, dtype):
             "a float8 k_cache needs 656 bytes a token, got 584",
         ),
         (lambda: {"attn_sink": torch.ones(1)}, "attn_sink needs shape [6], got [1]"),
+        (lambda: {"attn_sink": ints([1] * HEADS)}, "attn_sink needs a floating dtype"),
+        (lambda: {"cache_seqlens": ints([5])}, "block_table has room for 4 tokens a sequence, got cache_seqlens 5"),
+        (lambda: {"cache_seqlens": ints([-1])}, "cache_seqlens needs values of 0 or more, got -1"),
+        (lambda: {"cache_seqlens": ints([1, 1])}, "cache_seqlens needs shape [1], got [2]"),
+        (lambda: {"block_table": ints([[1]])}, "block_table needs values from 0 to 0 where it is used, got 1"),
+        (lambda: {"block_table": ints([0])}, "block_table needs shape [1, max_pages], got [1]"),
+        (lambda: {"k_cache": torch.ones(1, 4, 1, 576).half()}, "kv_cache needs"),
+        (lambda: {"k_cache": torch.ones(1, 4, 1, 512)}, "kv_cache needs"),
+        (lambda: {"head_dim_v": 576}, "value_dim needs to be 256 or 512"),
+        (lambda: {"indices": ints([[[0], [1]]])}, "indices needs"),
+        (lambda: {"indices": ints([[[0]]]), "topk_length": ints([1, 1])}, "index_counts needs"),
+        (lambda: {"indices": ints([[[0]]]), "extra_k_cache": torch.ones(1, 4, 1, 576)}, "extra_indices"),
+        (lambda: {"indices": ints([[[0]]]), "extra_indices_in_kvcache": ints([[[0]]])}, "extra_cache"),
+        (lambda: {"indices": ints([[[0]]]), "extra_topk_length": ints([1])}, "extra_"),
     ],
 )
 def test_bad_calls(device, change, message):
     good = {"q": torch.ones(1, 1, HEADS, 576), "k_cache": torch.ones(1, 4, 1, 576), "head_dim_v": 512}
     good |= {"block_table": ints([[0]]), "cache_seqlens": ints([2]), "tile_scheduler_metadata": None}
-    with pytest.raises(ValueError, match=re.escape(message)):
+    with pytest.raises(RuntimeError, match=re.escape(message)):
         flash_mla_with_kvcache(**good | change())

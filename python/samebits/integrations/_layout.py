@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from samebits.integrations._checks import CallError
+
 
 def dense_rows(tensor: Tensor) -> Tensor:
     """The tensor, or a copy if its last stride is not the 1 that the ops need."""
@@ -12,7 +14,7 @@ def dense_rows(tensor: Tensor) -> Tensor:
 def heads_first(op: str, name: str, tensor: Tensor) -> Tensor:
     """A view of `[B, tokens, heads, D]` as `[B, heads, tokens, D]`."""
     if tensor.ndim != 4:
-        raise ValueError(f"{op}: {name} needs 4 dimensions, with tokens before heads, got shape {list(tensor.shape)}")
+        raise CallError(f"{op}: {name} needs 4 dimensions, with tokens before heads, got shape {list(tensor.shape)}")
     return tensor.transpose(1, 2)
 
 

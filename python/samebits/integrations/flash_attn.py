@@ -1,10 +1,12 @@
 """FlashAttention 2's `flash_attn_with_kvcache`, on samebits' kernels."""
 
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from samebits.integrations._checks import CallError, checked_lengths, require, require_length, require_table
 from samebits.integrations._layout import dense_rows, heads_first, peers_lse
 from samebits.ops.attention import attention, merge_attention
 from samebits.ops.cache import kv_write
@@ -14,21 +16,31 @@ __all__ = ["flash_attn_with_kvcache"]
 _OP = "flash_attn_with_kvcache"
 
 
-def _require(holds: bool, problem: str) -> None:
-    if not holds:
-        raise ValueError(f"{_OP}: {problem}")
-
-
 def _rows(name: str, tensor: Tensor) -> Tensor:
     return dense_rows(heads_first(_OP, name, tensor))
 
 
 def _check_rotary(cos: Tensor, sin: Tensor, head_dim: int, capacity: int) -> None:
     if cos.ndim != 2 or cos.shape != sin.shape or cos.shape[0] < capacity or 2 * cos.shape[1] > head_dim:
-        raise ValueError(
+        raise CallError(
             f"{_OP}: rotary_cos and rotary_sin need one shape, [{capacity} or more, up to {head_dim // 2}], "
             f"got {list(cos.shape)} and {list(sin.shape)}"
         )
+    if cos.dtype != sin.dtype or not cos.is_floating_point():
+        raise CallError(f"{_OP}: rotary_cos and rotary_sin need one floating dtype, got {cos.dtype} and {sin.dtype}")
+
+
+def _page_table(batch: int, block_table: Tensor | None, cache_batch_idx: Tensor | None) -> tuple[str, Tensor | None]:
+    """The argument that places the sequences in the caches: its name, and it as a table of pages."""
+    if block_table is not None:
+        require(_OP, cache_batch_idx is None, "needs block_table or cache_batch_idx, got both")
+        require_table(_OP, block_table, batch)
+        return "block_table", block_table
+    if cache_batch_idx is None:
+        return "k_cache", None
+    if cache_batch_idx.shape != (batch,):
+        raise CallError(f"{_OP}: cache_batch_idx needs shape [{batch}], got {list(cache_batch_idx.shape)}")
+    return "cache_batch_idx", cache_batch_idx[:, None]  # each row of the caches is one page
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor, advance: bool, interleaved: bool) -> Tensor:
@@ -88,6 +100,9 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Stores any new keys and values, then attends from `q [B, n, Hq, D]`. Returns `[B, n, Hq, D]`.
 
+    A call that is refused leaves the caches as they were. Lengths and pages that lie on the device are checked too,
+    which waits for it, unless a CUDA graph is being captured.
+
     Args:
         k_cache, v_cache: `[B or more, capacity, Hkv, D]`, or `[pages, page_size, Hkv, D]` with `block_table`.
         k, v: `[B, new, Hkv, D]`, written from slot `cache_seqlens` on.
@@ -108,38 +123,54 @@ def flash_attn_with_kvcache(
     """
     q, k_cache, v_cache = _rows("q", q), heads_first(_OP, "k_cache", k_cache), heads_first(_OP, "v_cache", v_cache)
     batch, heads, rows, head_dim = q.shape
-    _require((k is None) == (v is None), "k and v need each other, got one")
-    _require((rotary_cos is None) == (rotary_sin is None), "rotary_cos and rotary_sin need each other, got one")
-    _require(rotary_cos is None or k is not None, "rotary_cos needs k and v, got none")
-    _require(block_table is None or cache_batch_idx is None, "needs block_table or cache_batch_idx, got both")
-    if cache_batch_idx is not None:
-        block_table = cache_batch_idx[..., None]  # each row of the caches is one page
-    elif block_table is None and k_cache.shape[0] > batch:
+    require(_OP, (k is None) == (v is None), "k and v need each other, got one")
+    require(_OP, k is None or cache_seqlens is not None, "k and v need cache_seqlens, got none")
+    require(_OP, (rotary_cos is None) == (rotary_sin is None), "rotary_cos and rotary_sin need each other, got one")
+    require(_OP, rotary_cos is None or k is not None, "rotary_cos needs k and v, got none")
+    require(_OP, k_cache.shape[0] == v_cache.shape[0], "k_cache and v_cache need the same first dimension")
+    holder, table = _page_table(batch, block_table, cache_batch_idx)
+    if table is None and k_cache.shape[0] > batch:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
-    seq_lens = cache_seqlens
-    if seq_lens is not None and not isinstance(seq_lens, Tensor):
-        seq_lens = q.new_full((batch,), seq_lens, dtype=torch.int32)
+    pages, page_size = k_cache.shape[0], k_cache.shape[2]
+    capacity = page_size * (1 if table is None else table.shape[1])
+    k, v = (None, None) if k is None or v is None else (_rows("k", k), _rows("v", v))
+    added = 0 if k is None else k.shape[2]
     left, right = window_size[0], 0 if causal else window_size[1]
 
-    if k is not None and v is not None:
-        if seq_lens is None or seq_lens.shape != (batch,):
-            raise ValueError(f"{_OP}: k and v need cache_seqlens, as an int or of shape [{batch}]")
-        k = _rows("k", k)
-        if rotary_cos is not None and rotary_sin is not None:
-            capacity = k_cache.shape[2] * (1 if block_table is None else block_table.shape[-1])
-            _check_rotary(rotary_cos, rotary_sin, head_dim, capacity)
-            q = _rotate(q, rotary_cos, rotary_sin, seq_lens, left >= 0 or right >= 0, rotary_interleaved)
-            k = _rotate(k, rotary_cos, rotary_sin, seq_lens, True, rotary_interleaved)
-        kv_write(k_cache, v_cache, k, _rows("v", v), seq_lens, block_table=block_table)
-        seq_lens = seq_lens + k.shape[2]
-
-    out = q.new_empty((batch, rows, heads, head_dim))
+    if isinstance(cache_seqlens, Tensor):
+        lens = cache_seqlens
+    else:
+        length = capacity if cache_seqlens is None else cache_seqlens
+        require_length(_OP, length if isinstance(length, int) else operator.index(length), added, capacity, holder)
+        lens = q.new_full((batch,), length, dtype=torch.int32)
+    if any(isinstance(each, Tensor) for each in (cache_seqlens, table, cache_leftpad)):
+        lens = checked_lengths(
+            _OP, holder, lens, batch, pages, page_size, added=added, table=table, leftpad=cache_leftpad,
+            reach=rows + left if left >= 0 else None,
+        )  # fmt: skip
     arguments: dict[str, Any] = {
-        "k_cache": k_cache, "v_cache": v_cache, "seq_lens": seq_lens, "block_table": block_table,
+        "k_cache": k_cache, "v_cache": v_cache, "seq_lens": lens, "block_table": table,
         "key_starts": cache_leftpad, "scale": softmax_scale, "softcap": softcap if softcap > 0 else None,
         "window": left + 1 if left >= 0 else None, "window_right": right if right > 0 else None,
-        "out": out.transpose(1, 2),
     }  # fmt: skip
+
+    if k is not None and v is not None:
+        if rows > capacity:
+            raise CallError(f"{_OP}: with k and v, q needs at most the {capacity} rows that {holder} holds, got {rows}")
+        # With no rows this launches nothing, but what it refuses is refused before the caches change.
+        attention(q[:, :, :0], causal=right == 0, alibi_slopes=alibi_slopes, **arguments)
+        if rotary_cos is not None and rotary_sin is not None:
+            _check_rotary(rotary_cos, rotary_sin, head_dim, capacity)
+            advance = left >= 0 or right >= 0
+            if (turned := rows if advance else 1) > added:
+                lens = checked_lengths(_OP, "rotary_cos", lens, batch, 1, rotary_cos.shape[0], added=turned)
+            q = _rotate(q, rotary_cos, rotary_sin, lens, advance, rotary_interleaved)
+            k = _rotate(k, rotary_cos, rotary_sin, lens, True, rotary_interleaved)
+        kv_write(k_cache, v_cache, k, v, lens, block_table=table)
+        arguments["seq_lens"] = lens + added
+
+    out = q.new_empty((batch, rows, heads, head_dim))
+    arguments["out"] = out.transpose(1, 2)
     if alibi_slopes is not None and right != 0 and rows > 1:
         lse: Tensor | None = _attend_both_ways(q, slopes=alibi_slopes, **arguments)
     else:

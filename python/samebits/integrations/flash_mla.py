@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from samebits.integrations._checks import CallError, checked_lengths, require_table
 from samebits.integrations._layout import heads_first, peers_lse
 from samebits.ops.attention import merge_attention
 from samebits.ops.mla import mla_attention
@@ -18,16 +19,18 @@ def _latents(name: str, cache: Tensor, is_fp8_kvcache: bool) -> Tensor:
     """The cache as `[pages, Hkv, page_size, D or bytes]`."""
     cache = heads_first(_OP, name, cache)
     if is_fp8_kvcache != (cache.element_size() == 1):
-        raise ValueError(f"{_OP}: is_fp8_kvcache is {is_fp8_kvcache}, and {name} has dtype {cache.dtype}")
+        raise CallError(f"{_OP}: is_fp8_kvcache is {is_fp8_kvcache}, and {name} has dtype {cache.dtype}")
     if is_fp8_kvcache and cache.shape[3] != _FLOAT8_TOKEN_BYTES:
-        raise ValueError(f"{_OP}: a float8 {name} needs {_FLOAT8_TOKEN_BYTES} bytes a token, got {cache.shape[3]}")
+        raise CallError(f"{_OP}: a float8 {name} needs {_FLOAT8_TOKEN_BYTES} bytes a token, got {cache.shape[3]}")
     return cache.view(torch.uint8) if cache.dtype == torch.int8 else cache
 
 
 def _with_sink(out: Tensor, lse: Tensor, sink: Tensor) -> Tensor:
     """Joins the sink afterwards, as a part whose value is zero: it cannot be taken out of an LSE that holds it."""
     if sink.shape != lse.shape[1:2]:
-        raise ValueError(f"{_OP}: attn_sink needs shape [{lse.shape[1]}], got {list(sink.shape)}")
+        raise CallError(f"{_OP}: attn_sink needs shape [{lse.shape[1]}], got {list(sink.shape)}")
+    if not sink.is_floating_point():
+        raise CallError(f"{_OP}: attn_sink needs a floating dtype, got {sink.dtype}")
     joined, keys = torch.empty_like(out), out.transpose(1, 2)
     nothing = out.new_zeros(out.shape[3]).expand_as(keys)
     logits = sink.float().clamp(max=_LARGEST_SINK)[:, None].expand_as(lse)
@@ -63,7 +66,8 @@ def flash_mla_with_kvcache(
 ) -> tuple[Tensor, Tensor]:
     """Latent attention from `q [B, n, Hq, D]`. Returns `out [B, n, Hq, head_dim_v]` and float32 `lse [B, Hq, n]`.
 
-    `lse` leaves the sink out, and is `+inf` for a row with no keys.
+    `lse` leaves the sink out, and is `+inf` for a row with no keys. A dense call checks its lengths and pages, which
+    waits for the device, unless a CUDA graph is being captured.
 
     Args:
         k_cache: `[pages, page_size, Hkv, D]`; with `is_fp8_kvcache`, 656 bytes in place of `D`.
@@ -81,17 +85,20 @@ def flash_mla_with_kvcache(
     extra = None if extra_k_cache is None else _latents("extra_k_cache", extra_k_cache, is_fp8_kvcache)
     (batch, heads, rows, head_dim), kv_heads = q.shape, cache.shape[1]
     if kv_heads == 0 or heads % kv_heads != 0:
-        raise ValueError(f"{_OP}: q needs a head count that is a multiple of k_cache's {kv_heads}, got {heads}")
+        raise CallError(f"{_OP}: q needs a head count that is a multiple of k_cache's {kv_heads}, got {heads}")
     if indices is None:
         if block_table is None or cache_seqlens is None:
-            raise ValueError(f"{_OP}: needs block_table and cache_seqlens, or indices")
+            raise CallError(f"{_OP}: needs block_table and cache_seqlens, or indices")
         if any(each is not None for each in (extra, extra_indices_in_kvcache, topk_length, extra_topk_length)):
-            raise ValueError(f"{_OP}: topk_length and the extra_ arguments need indices, got none")
+            raise CallError(f"{_OP}: topk_length and the extra_ arguments need indices, got none")
+        require_table(_OP, block_table, batch)
+        pages, page_size = cache.shape[0], cache.shape[2]
+        cache_seqlens = checked_lengths(_OP, "block_table", cache_seqlens, batch, pages, page_size, table=block_table)
     else:
         if causal:
-            raise ValueError(f"{_OP}: indices need causal=False, got causal=True")
+            raise CallError(f"{_OP}: indices need causal=False, got causal=True")
         if kv_heads != 1 or (extra is not None and extra.shape[1] != 1):
-            raise ValueError(f"{_OP}: indices need caches with one head")
+            raise CallError(f"{_OP}: indices need caches with one head")
         block_table = cache_seqlens = None
 
     out, lse = q.new_empty((batch, rows, heads, head_dim_v)), q.new_empty((batch, heads, rows), dtype=torch.float32)

@@ -1,0 +1,112 @@
+"""What the adapters refuse. The ops clamp a length or a page that is out of range; here it is an error."""
+
+import torch
+from torch import Tensor
+
+
+class CallError(RuntimeError, ValueError):
+    """A bad argument. Code written for FlashAttention or FlashMLA expects a `RuntimeError`."""
+
+
+def require(op: str, holds: bool, problem: str) -> None:
+    if not holds:
+        raise CallError(f"{op}: {problem}")
+
+
+def require_length(op: str, length: int, added: int, capacity: int, holder: str) -> None:
+    if length < 0:
+        raise CallError(f"{op}: cache_seqlens needs values of 0 or more, got {length}")
+    if length + added > capacity:
+        more = f" and {added} more" if added else ""
+        raise CallError(f"{op}: {holder} has room for {capacity} tokens a sequence, got cache_seqlens {length}{more}")
+
+
+def _check_values(
+    op: str,
+    holder: str,
+    lens: Tensor,
+    added: int,
+    pages: int,
+    page_size: int,
+    table: Tensor | None,
+    leftpad: Tensor | None,
+    reach: int | None,
+) -> None:
+    if len(lens) == 0 or (lens.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return
+    lens = lens.cpu().long()
+    capacity = page_size * (1 if table is None else table.shape[1])
+    for length in lens.aminmax():
+        require_length(op, int(length), added, capacity, holder)
+    ends = lens + added
+    firsts = torch.zeros_like(lens) if leftpad is None else leftpad.cpu()
+    require(op, bool((firsts >= 0).all()), f"cache_leftpad needs values of 0 or more, got {int(firsts.min())}")
+    if table is None:
+        return
+    if reach is not None:
+        firsts = firsts.maximum(ends - min(reach, capacity))
+    firsts = firsts.minimum(lens)  # new keys are written even where no row sees them
+    table, page_starts = table.cpu(), torch.arange(table.shape[1], device="cpu") * page_size
+    used = page_starts.maximum(firsts[:, None]) < (page_starts + page_size).minimum(ends[:, None])
+    outside = table[used & ((table < 0) | (table >= pages))]
+    if len(outside) > 0:
+        raise CallError(f"{op}: {holder} needs values from 0 to {pages - 1} where it is used, got {int(outside[0])}")
+
+
+@torch.library.custom_op("samebits_adapters::checked_lengths", mutates_args=())
+def _checked_at_run_time(
+    op: str,
+    holder: str,
+    lens: Tensor,
+    added: int,
+    pages: int,
+    page_size: int,
+    table: Tensor | None,
+    leftpad: Tensor | None,
+    reach: int | None,
+) -> Tensor:
+    """Opaque to torch.compile. The kernels read its result, so it is neither dropped nor moved after them."""
+    _check_values(op, holder, lens, added, pages, page_size, table, leftpad, reach)
+    return lens.clone()
+
+
+_checked_at_run_time.register_fake(lambda op, holder, lens, *_: torch.empty_like(lens))
+
+
+def checked_lengths(
+    op: str,
+    holder: str,
+    lens: Tensor,
+    batch: int,
+    pages: int,
+    page_size: int,
+    *,
+    added: int = 0,
+    table: Tensor | None = None,
+    leftpad: Tensor | None = None,
+    reach: int | None = None,
+) -> Tensor:
+    """`lens`, once every slot that the call uses is known to exist. Reading the values waits for the device.
+
+    A stream cannot wait while a CUDA graph is being captured, so then only the shapes are checked.
+
+    Args:
+        holder: the argument that sets the capacity, for the messages.
+        added: how many slots the call uses past each length.
+        table: `[batch, max_pages]`, or `None` where each sequence has one page.
+        reach: how far back from its last key a sequence is read. Pages before that may have been freed.
+    """
+    for name, tensor in (("cache_seqlens", lens), ("cache_leftpad", leftpad)):
+        if tensor is not None and tensor.shape != (batch,):
+            raise CallError(f"{op}: {name} needs shape [{batch}], got {list(tensor.shape)}")
+    arguments = op, holder, lens, added, pages, page_size, table, leftpad, reach
+    if torch.compiler.is_compiling():
+        checked: Tensor = _checked_at_run_time(*arguments)
+        return checked
+    _check_values(*arguments)
+    return lens
+
+
+def require_table(op: str, table: Tensor, batch: int) -> None:
+    if table.ndim != 2 or table.shape[0] != batch:
+        raise CallError(f"{op}: block_table needs shape [{batch}, max_pages], got {list(table.shape)}")

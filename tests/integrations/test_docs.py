@@ -14,9 +14,9 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from op_calls import OP_NAMES
 from samebits import Decoder
-from samebits.cli import _parser
+from samebits.check.specs import PUBLIC_SPECS
+from samebits.cli import _parser, main
 from tiny_models import REAL_MODEL, factors_of
 
 ROOT = Path(__file__).parents[2]
@@ -87,9 +87,9 @@ def test_no_block_escapes_the_tests(page):
     assert {block.language for block in blocks_of(page)} <= {"python", *SHELLS, *NOT_RUN}
 
 
-def commands(program):
+def commands(program, pages=PAGES):
     """The arguments of each use of a program in a shell block. In a `console` block, commands follow a `$`."""
-    for page in PAGES:
+    for page in pages:
         for block in blocks_of(page, *SHELLS):
             lines = block.code.replace("\\\n", " ").splitlines()
             if block.language == "console":
@@ -105,6 +105,17 @@ def commands(program):
 @pytest.mark.parametrize("arguments", list(commands("samebits")), ids=" ".join)
 def test_samebits_commands_parse(arguments):
     assert _parser().parse_args(arguments).command == arguments[0]
+
+
+@pytest.mark.real_model
+def test_the_readmes_demo_is_answered_and_gains_from_drafts(device, capsys):
+    [demo] = (words for words in commands("samebits", ["README.md"]) if words[0] == "generate")
+    assert f'"{demo[-1]}"' in text_of("Makefile")
+    assert main(["generate", REAL_MODEL, *demo[2:], "--device", device.type]) == 0
+    text, _, check, figures = capsys.readouterr().out.splitlines()
+    assert text.startswith("There are eight planets in the solar system: Mercury, Venus,")
+    assert check.startswith("check passed")
+    assert float(re.search(r"([\d.]+) tokens per pass", figures)[1]) > 2.5
 
 
 def mentions(pattern):
@@ -131,7 +142,7 @@ def links(page):
     return re.findall(r"\]\((?!https://)([^)\s]+)\)", FENCED.sub("", text_of(page)))
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md", "CONTRIBUTING.md"])
 def test_links_lead_somewhere(page):
     page = ROOT / page
     for link in links(page):
@@ -148,4 +159,4 @@ def test_the_readme_leads_to_every_page():
 def test_numerics_has_every_op():
     orders = text_of("docs/numerics.md").partition("## Orders of sums")[2]
     headings_and_first_cells = " ".join(re.findall(r"^(?:### .*|\| `[^|]*)", orders, re.MULTILINE))
-    assert set(OP_NAMES) <= set(re.findall(r"\w+", headings_and_first_cells))
+    assert set(PUBLIC_SPECS) <= set(re.findall(r"\w+", headings_and_first_cells))

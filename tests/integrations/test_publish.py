@@ -124,6 +124,7 @@ def command_of(file):
     return f"{file.stem}.py" + (" --draft-head head.safetensors" if file.stem == "drafts" else "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loads_model", [False, pytest.param(True, marks=pytest.mark.real_model)])
 def test_each_stored_row_is_one_case_of_its_benchmark(loads_model):
     """Otherwise a filtered run would add a row beside the one that it should replace."""
@@ -186,6 +187,7 @@ def test_only_a_table_whose_results_changed_is_rewritten(copy):
     assert "| open | 0.7 | 500 | 450 (0.90x, 1.1 a pass) |" in text
 
 
+@pytest.mark.slow
 def test_a_loss_reaches_the_table_the_readme_and_the_chart(copy):
     record(copy, "linear", "outputs,inputs,rows,ours_us,default_us,cublas_us", "64,32,8,30,1,20", "64,32,1,8,9,10")
     status, problems = publish(copy, "--check")

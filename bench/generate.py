@@ -96,13 +96,6 @@ def ngram(decoder: samebits.Decoder) -> Row:
     return compared(drafted, "our step", plain, tokens_per_pass=tokens_per_pass)
 
 
-def shared(decoder: samebits.Decoder, hf_model: Any, batch: int) -> Row:
-    """Shared weights cannot be joined, so a layer has three more launches."""
-    joined, _ = token_us(decoder, batch)
-    apart, _ = token_us(samebits.Decoder.from_transformers(hf_model), batch)
-    return compared(apart, "our step", joined, tokens_per_s=batch * 1e6 / apart)
-
-
 def prefill(decoder: samebits.Decoder, hf_model: Any) -> Row:
     ids = torch.randint(0, VOCAB, (1, PREFILL))
     prompts = ids.tolist()
@@ -123,11 +116,11 @@ def prefill(decoder: samebits.Decoder, hf_model: Any) -> Row:
     return compared(ours, "transformers", median_us(lambda: theirs().argmax().item()))
 
 
-def cases() -> Iterator[Case]:
+def cases(shared: bool) -> Iterator[Case]:
     @lru_cache(maxsize=1)
     def models(shape: str) -> tuple[samebits.Decoder, Any]:
         hf_model = random_model(shape)
-        return samebits.Decoder.from_transformers(hf_model, copy=True), hf_model
+        return samebits.Decoder.from_transformers(hf_model, copy=not shared), hf_model
 
     runs: dict[str, Callable[[samebits.Decoder, Any], Row]] = {
         "step, batch 1": lambda decoder, _: step(decoder, 1),
@@ -135,8 +128,6 @@ def cases() -> Iterator[Case]:
         "verify, 16 rows": lambda decoder, _: verify(decoder, 16),
         "n-gram drafts, none accepted": lambda decoder, _: ngram(decoder),
         "step, batch 64": lambda decoder, _: step(decoder, 64),
-        "shared weights, batch 1": partial(shared, batch=1),
-        "shared weights, batch 64": partial(shared, batch=64),
         f"prefill, {PREFILL} tokens": prefill,
     }
 
@@ -148,10 +139,11 @@ def cases() -> Iterator[Case]:
 
 def main() -> None:
     benchmark = Benchmark(__doc__)
+    benchmark.add_setting("--shared", action="store_true", help="share the transformers model's weights")
     arguments = benchmark.parse_args()
     torch.set_default_device("cuda")
     torch.set_grad_enabled(False)
-    benchmark.run(cases(), arguments, partial(machine, f"transformers {transformers.__version__}"))
+    benchmark.run(cases(arguments.shared), arguments, partial(machine, f"transformers {transformers.__version__}"))
 
 
 if __name__ == "__main__":

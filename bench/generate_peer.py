@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from samebits.models.transformer import Transformer
+from samebits.models.weights import Projections
 
 
 def _layer(
@@ -36,13 +37,17 @@ def _layer(
     return functional.linear(functional.silu(gate) * up, down), residual
 
 
+def _joined(parts: Projections) -> Tensor:
+    return parts[0].weight if len(parts) == 1 else torch.cat([part.weight for part in parts])
+
+
 def compiled_step(model: Transformer, tokens: Tensor, cache: Tensor) -> Callable[[], Tensor]:
     """A call that gives the logits of `tokens [batch]`, which are at the last position of a full cache."""
     weights, eps = model.weights, model.config.norm_eps
     torch._inductor.config.compile_threads = 1  # a pool of workers would still be busy while later cases are timed
     layer = torch.compile(_layer, fullgraph=True, dynamic=False)
     layers = [
-        [w.attention_norm, w.qkv[0].weight, w.attention_out.weight, w.mlp_norm, w.gate_up[0].weight, w.down.weight]
+        [w.attention_norm, _joined(w.qkv), w.attention_out.weight, w.mlp_norm, _joined(w.gate_up), w.down.weight]
         for w in weights.layers
     ]
     caches = [[side.clone() for side in pair] for pair in cache]

@@ -21,13 +21,21 @@ set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
 
 include(cmake/cuda.cmake)
 
+# A compiler cache is used where there is one, unless the caller names a launcher, which may be an empty one.
+find_program(compiler_cache NAMES ccache sccache NO_CACHE)
+foreach(launcher CMAKE_CXX_COMPILER_LAUNCHER CMAKE_CUDA_COMPILER_LAUNCHER)
+  if(compiler_cache AND NOT DEFINED ${launcher} AND NOT DEFINED ENV{${launcher}})
+    set(${launcher} ${compiler_cache})
+  endif()
+endforeach()
+
 # A compiler that fuses a * b + c in one instantiation and not in another changes bits, so every fusion is written out.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wextra>"
                     "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;-Xptxas=-warn-spills>")
 include_directories(csrc csrc/include)
 
-file(GLOB op_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
-file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/kernels/*.cpp)
+file(GLOB op_sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/ops/*/*.cpp)
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/core/cpu/*.cpp csrc/ops/*/cpu/*.cpp)
 add_library(samebits SHARED ${op_sources} ${cpu_sources})
 target_link_options(samebits PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 
@@ -49,12 +57,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 if(with_cuda)
-  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/core/cuda/*.cu csrc/ops/*/cuda/*.cu)
   samebits_add_cuda_sources(samebits ${cuda_sources})
 endif()
 
 target_compile_definitions(samebits PRIVATE SAMEBITS_WITH_CUDA=${with_cuda} SAMEBITS_FOR_X86=${for_x86})
-set_source_files_properties(csrc/ops/device.cpp PROPERTIES
+set_source_files_properties(csrc/core/device.cpp PROPERTIES
                             COMPILE_DEFINITIONS "SAMEBITS_CUDA_ARCHITECTURES=\"${cuda_architectures}\"")
 include(cmake/package.cmake)
 

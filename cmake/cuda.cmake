@@ -1,4 +1,4 @@
-# Finds nvcc and chooses architectures. Sets with_cuda (0 or 1) and cuda_architectures ("8.0 9.0+PTX").
+# Finds nvcc. Sets with_cuda (0 or 1) and cuda_architectures ("8.0 9.0+PTX").
 
 set(with_cuda 0)
 set(cuda_architectures "")
@@ -24,43 +24,7 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.5)
                       "Set CUDA_HOME to a newer toolkit, or SAMEBITS_CUDA=0 to build for the CPU only.")
 endif()
 
-# TORCH_CUDA_ARCH_LIST; or else the GPUs of this machine; or else code that runs on every supported GPU.
-set(wanted "$ENV{TORCH_CUDA_ARCH_LIST}")
-if(NOT wanted)
-  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-                  OUTPUT_VARIABLE present RESULT_VARIABLE failed ERROR_QUIET)
-  string(REGEX MATCHALL "([89]|[1-9][0-9])\\.[0-9]" wanted "${present}")
-  if(failed OR NOT wanted)
-    set(wanted "8.0;9.0+PTX")
-  endif()
-endif()
-string(REPLACE "Ampere" "8.0;8.6+PTX" wanted "${wanted}")
-string(REPLACE "Ada" "8.9+PTX" wanted "${wanted}")
-string(REPLACE "Hopper" "9.0+PTX" wanted "${wanted}")
-string(REPLACE "Blackwell" "10.0;12.0+PTX" wanted "${wanted}")
-string(REGEX MATCHALL "[^ ;,]+" wanted "${wanted}")
-
-foreach(entry IN LISTS wanted)
-  if(NOT entry MATCHES "^([0-9]+)\\.([0-9])[af]?(\\+PTX)?$")
-    message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST needs entries like 8.0 or 9.0+PTX, got ${entry}")
-  elseif(CMAKE_MATCH_1 LESS 8)
-    message(WARNING "Skipping architecture ${entry}: samebits needs 8.0 or later.")
-    continue()
-  endif()
-  set(sm ${CMAKE_MATCH_1}${CMAKE_MATCH_2})
-  list(APPEND cuda_architectures "${CMAKE_MATCH_1}.${CMAKE_MATCH_2}${CMAKE_MATCH_3}")
-  list(APPEND gencode -gencode=arch=compute_${sm},code=sm_${sm})
-  if(CMAKE_MATCH_3)
-    list(APPEND gencode -gencode=arch=compute_${sm},code=compute_${sm})
-  endif()
-endforeach()
-if(NOT cuda_architectures)
-  message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST needs an architecture of 8.0 or later, got ${wanted}")
-endif()
-list(REMOVE_DUPLICATES gencode)
-list(REMOVE_DUPLICATES cuda_architectures)
-list(JOIN cuda_architectures " " cuda_architectures)
-message(STATUS "Building CUDA kernels for ${cuda_architectures}")
+include(${CMAKE_CURRENT_LIST_DIR}/architectures.cmake)
 
 # Files named *_sm90a.cu use wgmma and are compiled for that target alone; planners pick them only in a 9.0 build.
 function(samebits_add_cuda_sources target)

@@ -6,6 +6,7 @@
 #include "samebits/candidate_head.h"
 #include "samebits/device.h"
 #include "samebits/mla.h"
+#include "samebits/order_version.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -146,6 +147,7 @@ void bind_candidate_head(py::module_& module) {
 }  // namespace samebits::binding
 
 PYBIND11_MODULE(_host, module) {
+  module.attr("ORDER_VERSION") = samebits::kOrderVersion;
   samebits::binding::bind_device(module);
   samebits::binding::bind_attention(module);
   samebits::binding::bind_mla(module);

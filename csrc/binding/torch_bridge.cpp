@@ -65,6 +65,22 @@ std::vector<Tensor> view(const std::vector<torch::stable::Tensor>& tensors) {
   return views;
 }
 
+// The stable ABI cannot reach the counter, but it can call an in-place op that changes nothing.
+void mark_written(TorchTensor tensor) {
+  using torch::stable::detail::from;
+  using torch::stable::detail::to;
+  StableIValue stack[3] = {from(tensor)};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::is_inference", "", stack, TORCH_ABI_VERSION));
+  if (to<bool>(stack[0])) return;  // it has no counter
+  stack[0] = from(tensor), stack[1] = stack[2] = from(int64_t{0});
+  const bool recording = aoti_torch_grad_mode_is_enabled();
+  aoti_torch_grad_mode_set_enabled(false);
+  const AOTITorchError status = torch_call_dispatcher("aten::transpose_", "", stack, TORCH_ABI_VERSION);
+  aoti_torch_grad_mode_set_enabled(recording);
+  TORCH_ERROR_CODE_CHECK(status);
+  to<torch::stable::Tensor>(stack[0]);  // releases the result
+}
+
 TorchContext::TorchContext(TorchTensor lead) {
   if (lead.is_cuda()) {
     guard_.emplace(lead.get_device_index());

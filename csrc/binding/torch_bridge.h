@@ -7,6 +7,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "samebits/context.h"
@@ -34,11 +35,44 @@ class TorchContext : public Context {
   std::vector<torch::stable::Tensor> scratch_;
 };
 
+// Raises a tensor's version counter, as torch's in-place ops do, so that autograd notices a saved tensor's change.
+void mark_written(TorchTensor tensor);
+inline void mark_written(MaybeTensor tensor) {
+  if (tensor) mark_written(*tensor);
+}
+template <class NotATensor>
+void mark_written(const NotATensor&) {}
+
+// Bit i is set if a schema's argument i is written, as `Tensor(a!) out` is.
+constexpr uint64_t written_arguments(std::string_view signature) {
+  uint64_t written = 0, bit = 1;
+  for (const char c : signature) {
+    if (c == '!') written |= bit;
+    if (c == ',') bit <<= 1;
+  }
+  return written;
+}
+
+// Calls `function`, and then marks the arguments that it wrote. A call that is refused marks nothing.
+template <auto function, uint64_t written>
+struct Marking;
+template <class... Arguments, void (*function)(Arguments...), uint64_t written>
+struct Marking<function, written> {
+  static void call(Arguments... arguments) {
+    function(arguments...);
+    int index = 0;
+    ((written >> index++ & 1 ? mark_written(arguments) : void()), ...);
+  }
+};
+
 }  // namespace samebits::binding
 
 // Gives an op's CPU and CUDA calls to `function`: the library picks the backend from the tensors.
+#define SAMEBITS_TORCH_OP_IN(library, function, signature)                                           \
+  using function##_op = Marking<&function, written_arguments(signature)>;                            \
+  STABLE_TORCH_LIBRARY_FRAGMENT(library, m) { m.def(#function signature); }                          \
+  STABLE_TORCH_LIBRARY_IMPL(library, CPU, m) { m.impl(#function, TORCH_BOX(&function##_op::call)); } \
+  STABLE_TORCH_LIBRARY_IMPL(library, CUDA, m) { m.impl(#function, TORCH_BOX(&function##_op::call)); }
+
 // Users call these schemas directly: only ever append an argument, and give it a default.
-#define SAMEBITS_TORCH_OP(function, signature)                                             \
-  STABLE_TORCH_LIBRARY_FRAGMENT(samebits, m) { m.def(#function signature); }               \
-  STABLE_TORCH_LIBRARY_IMPL(samebits, CPU, m) { m.impl(#function, TORCH_BOX(&function)); } \
-  STABLE_TORCH_LIBRARY_IMPL(samebits, CUDA, m) { m.impl(#function, TORCH_BOX(&function)); }
+#define SAMEBITS_TORCH_OP(function, signature) SAMEBITS_TORCH_OP_IN(samebits, function, signature)

@@ -1,5 +1,5 @@
 // The vector interface's functions over arrays, for tests/ops/test_cpu_math.py. Counts are multiples of 16.
-#include "cpu/simd/math.h"
+#include "core/cpu/simd/math.h"
 
 namespace samebits::cpu {
 

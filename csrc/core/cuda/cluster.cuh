@@ -1,0 +1,67 @@
+// Messages between the blocks of a cluster. Before SM90, and in a launch without clusters, a block is a cluster of one.
+#pragma once
+
+#include "core/cuda/element.cuh"
+#include "core/cuda/tensor_copy.cuh"
+
+namespace samebits::cuda {
+
+// Returns once every block of the cluster has got this far, so that its mailboxes are open.
+SAMEBITS_DEVICE void meet_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+#else
+  __syncthreads();
+#endif
+}
+
+// Arrives at block `rank`'s copy of a barrier, if `wanted`. SM90 and later.
+SAMEBITS_DEVICE void arrive_in_block(MBarrier& barrier, int rank, bool wanted) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{ .reg .pred wanted; .reg .b32 there; setp.ne.b32 wanted, %2, 0; mapa.shared::cluster.u32 there, %0, %1; "
+      "@wanted mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(barrier.address()),
+      "r"(rank), "r"(static_cast<int>(wanted))
+      : "memory");
+#endif
+}
+
+// Counts, once, the bytes that other blocks store into this one's shared memory. Unlike a cluster barrier, it costs the
+// sender no fence. It lives in shared memory, and a block that expects bytes must wait for them before it exits.
+struct Mailbox {
+  MBarrier barrier;
+
+  // By one thread, before meet_cluster().
+  SAMEBITS_DEVICE void open() { barrier.init(1); }
+  // By one thread, after it. Some of the bytes may have come already.
+  SAMEBITS_DEVICE void expect(int bytes) { arrive_expecting(barrier, bytes); }
+
+  // Stores 4 or 8 bytes at `place` in the shared memory of block `rank`, of a cluster of `blocks`.
+  template <class T>
+  SAMEBITS_DEVICE void send(T* place, T value, int rank, int blocks) {
+    if (blocks == 1) {
+      *place = value;
+      return;
+    }
+#if __CUDA_ARCH__ >= 900
+    uint32_t target, counter;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(target) : "r"(shared_address(place)), "r"(rank));
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(counter) : "r"(barrier.address()), "r"(rank));
+#define SAMEBITS_SEND(type, operand)                                                                                \
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes." type " [%0], %1, [%2];" ::"r"(target), \
+               operand, "r"(counter)                                                                                \
+               : "memory")
+    if constexpr (sizeof(T) == 8) {
+      SAMEBITS_SEND("b64", "l"(bit_cast<uint64_t>(value)));
+    } else {
+      SAMEBITS_SEND("b32", "r"(bit_cast<uint32_t>(value)));
+    }
+#undef SAMEBITS_SEND
+#endif
+  }
+
+  // By every thread of the block.
+  SAMEBITS_DEVICE void receive(int blocks) const { blocks == 1 ? __syncthreads() : barrier.wait(0); }
+};
+
+}  // namespace samebits::cuda

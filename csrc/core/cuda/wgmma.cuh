@@ -1,0 +1,122 @@
+// Hopper's warp-group matrix instructions, for files compiled as sm_90a. Warp w of the group holds rows 16w to 16w + 15
+// of a result, 8 columns to each run of four accumulators, laid out as in mma().
+#pragma once
+
+#include "core/cuda/ptx.cuh"
+
+namespace samebits::cuda {
+
+inline constexpr int kWarpGroup = 4 * kWarp;
+
+// An operand in shared memory whose rows are 128 bytes, laid out by swizzled(). Groups of 8 rows are 1,024 bytes apart.
+SAMEBITS_DEVICE uint64_t swizzled_operand(uint32_t address) {
+  return (address & 0x3FFFF) >> 4 | uint64_t{1024 >> 4} << 16 | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
+}
+// The same operand, `bytes` further on. No carry is possible, so half the descriptor stays a constant.
+SAMEBITS_DEVICE uint64_t moved_operand(uint64_t operand, int bytes) {
+  return operand >> 32 << 32 | (static_cast<uint32_t>(operand) + bytes / 16);
+}
+// An 8 x 16 operand as two plain 8 x 8 matrices, in 256 consecutive bytes.
+SAMEBITS_DEVICE uint64_t plain_operand(uint32_t address) {
+  return (address & 0x3FFFF) >> 4 | uint64_t{128 >> 4} << 16 | uint64_t{128 >> 4} << 32;
+}
+
+// Keeps the compiler from moving a use of these registers across an asynchronous product that owns them.
+template <int kCount>
+SAMEBITS_DEVICE void pin_registers(float (&registers)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
+}
+
+SAMEBITS_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+SAMEBITS_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// Waits until at most kPending of the committed groups are unfinished.
+template <int kPending>
+SAMEBITS_DEVICE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+SAMEBITS_DEVICE void finish_products() {
+  commit_products();
+  wait_for_products<0>();
+}
+
+// Moves registers between the warp groups of a block.
+template <int kRegisters>
+SAMEBITS_DEVICE void raise_register_limit() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+SAMEBITS_DEVICE void lower_register_limit() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+#define SAMEBITS_D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define SAMEBITS_D8(i) SAMEBITS_D4(i), SAMEBITS_D4(i + 4)
+#define SAMEBITS_D16(i) SAMEBITS_D8(i), SAMEBITS_D8(i + 8)
+#define SAMEBITS_D32(i) SAMEBITS_D16(i), SAMEBITS_D16(i + 16)
+#define SAMEBITS_FIRST8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define SAMEBITS_FIRST16 SAMEBITS_FIRST8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define SAMEBITS_FIRST24 SAMEBITS_FIRST16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define SAMEBITS_FIRST32 SAMEBITS_FIRST24 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define SAMEBITS_FIRST64                                                                                        \
+  SAMEBITS_FIRST32                                                                                              \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, " \
+  "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SAMEBITS_FIRST96                                                                                        \
+  SAMEBITS_FIRST64                                                                                              \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, " \
+  "%85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+// `add` is the number of the operand that says whether to add to d or to overwrite it.
+#define SAMEBITS_WGMMA_TEXT(shape, type, add, operands)                                                      \
+  "{ .reg .pred add; setp.ne.b32 add, " add ", 0; wgmma.mma_async.sync.aligned." shape ".f32." type "." type \
+  " " operands "; }"
+#define SAMEBITS_WGMMA(shape, add, operands, ...)                                  \
+  if constexpr (std::is_same_v<T, half>) {                                         \
+    asm volatile(SAMEBITS_WGMMA_TEXT(shape, "f16", add, operands) : __VA_ARGS__);  \
+  } else {                                                                         \
+    asm volatile(SAMEBITS_WGMMA_TEXT(shape, "bf16", add, operands) : __VA_ARGS__); \
+  }
+
+// d [64 x n] (+)= a [64 x 16] * b [n x 16]^T. The texts name the operands that follow the accumulators.
+#define SAMEBITS_ROWS_BY_ROWS(n, count, ab_text, add_text, ...)                                            \
+  template <class T>                                                                                       \
+  SAMEBITS_DEVICE void wgmma_rows_by_rows(float (&d)[count], uint64_t a, uint64_t b, int add) {            \
+    SAMEBITS_WGMMA("m64n" #n "k16", add_text, "{" SAMEBITS_FIRST##count "}, " ab_text ", add, 1, 1, 0, 0", \
+                   __VA_ARGS__ : "l"(a), "l"(b), "r"(add))                                                 \
+  }
+SAMEBITS_ROWS_BY_ROWS(16, 8, "%8, %9", "%10", SAMEBITS_D8(0))
+SAMEBITS_ROWS_BY_ROWS(32, 16, "%16, %17", "%18", SAMEBITS_D16(0))
+SAMEBITS_ROWS_BY_ROWS(48, 24, "%24, %25", "%26", SAMEBITS_D16(0), SAMEBITS_D8(16))
+SAMEBITS_ROWS_BY_ROWS(64, 32, "%32, %33", "%34", SAMEBITS_D32(0))
+SAMEBITS_ROWS_BY_ROWS(128, 64, "%64, %65", "%66", SAMEBITS_D32(0), SAMEBITS_D32(32))
+SAMEBITS_ROWS_BY_ROWS(192, 96, "%96, %97", "%98", SAMEBITS_D32(0), SAMEBITS_D32(32), SAMEBITS_D32(64))
+
+// d [64 x 64] (+)= a [64 x 16] * b [16 x 64], with `a` in registers as for mma().
+template <class T>
+SAMEBITS_DEVICE void wgmma_rows_by_columns(float (&d)[32], const uint32_t (&a)[4], uint64_t b, int add) {
+  SAMEBITS_WGMMA("m64n64k16", "%37", "{" SAMEBITS_FIRST32 "}, {%32, %33, %34, %35}, %36, add, 1, 1, 1",
+                 SAMEBITS_D32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add))
+}
+
+// d [64 x 8] (+)= a [64 x 16] * b [8 x 16]^T, with `a` in registers.
+template <class T>
+SAMEBITS_DEVICE void wgmma_rows_by_rows(float (&d)[4], const uint32_t (&a)[4], uint64_t b, int add) {
+  SAMEBITS_WGMMA("m64n8k16", "%9", "{%0, %1, %2, %3}, {%4, %5, %6, %7}, %8, add, 1, 1, 0", SAMEBITS_D4(0) : "r"(a[0]),
+                 "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add))
+}
+
+#undef SAMEBITS_ROWS_BY_ROWS
+#undef SAMEBITS_WGMMA
+#undef SAMEBITS_WGMMA_TEXT
+#undef SAMEBITS_FIRST96
+#undef SAMEBITS_FIRST64
+#undef SAMEBITS_FIRST32
+#undef SAMEBITS_FIRST24
+#undef SAMEBITS_FIRST16
+#undef SAMEBITS_FIRST8
+#undef SAMEBITS_D32
+#undef SAMEBITS_D16
+#undef SAMEBITS_D8
+#undef SAMEBITS_D4
+
+}  // namespace samebits::cuda

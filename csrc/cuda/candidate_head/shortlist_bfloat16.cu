@@ -1,7 +1,0 @@
-#include "cuda/candidate_head/shortlist.cuh"
-
-namespace samebits::cuda {
-
-template void launch_shortlist<bfloat16>(const Backend&, const CandidateHeadParams&, bool);
-
-}  // namespace samebits::cuda

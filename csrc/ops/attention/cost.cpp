@@ -1,0 +1,61 @@
+// The planner's cost model: a fixed latency, plus the longest of reading the cache, doing the arithmetic, and one
+// block's walk through its tiles. The GPU constants are fitted to bench/attention.py on an H100.
+#include <algorithm>
+
+#include "ops/attention/plan.h"
+
+namespace samebits {
+namespace {
+
+constexpr double kReachableBandwidth = 0.93;                 // of the memory's nominal rate
+constexpr double kLatencyUs = 4.5, kLatencyPerRowUs = 0.07;  // per row of the row tile
+// One block's time for a tile at head size 128, with the keys at hand; float8 has to be widened too.
+constexpr double kTileUs = 0.55, kFloat8TileUs = 0.85;
+// FLOPs per microsecond: of one SM in each kernel, and of a CPU as a whole.
+constexpr double kWgmmaRate = 2.5e6, kMmaRate = 0.9e6, kFmaRate = 0.05e6, kCpuRate = 0.1e6;
+
+// The sum of clamp(x, 0, cap) over x = 1 .. last.
+double clamped_sum(double last, double cap) {
+  const double rising = std::clamp(last, 0.0, cap);
+  return rising * (rising + 1) / 2 + std::max(last - cap, 0.0) * cap;
+}
+
+}  // namespace
+
+double visible_pairs(const AttentionOptions& options, double rows, double keys) {
+  const auto keys_up_to = [&](double reach) {
+    return clamped_sum(keys + reach, keys) - clamped_sum(keys - rows + reach, keys);
+  };
+  const double after = std::min<double>(keys_after(options), rows),
+               before = std::min<double>(keys_before(options), keys);
+  return keys_up_to(after) - keys_up_to(-before - 1);
+}
+
+double reading_us(double bytes, const DeviceFacts& facts) {
+  return 1e6 * bytes / (facts.bytes_per_second * kReachableBandwidth);
+}
+
+void estimate_attention_cost(const AttentionProblem& p, const DeviceFacts& facts, const AttentionLaunch& launch,
+                             AttentionPlan& plan) {
+  const double batch = p.batch, rows = p.ragged ? p.rows / std::max(batch, 1.0) : p.rows;
+  const double keys_read = rows > 0 ? std::min<double>(p.keys, keys_before(p.options) + rows) : 0;
+  plan.flops = 4 * batch * p.q_heads * p.head_dim * visible_pairs(p.options, rows, p.keys);
+  plan.bytes_moved =
+      2 * batch * p.head_dim *
+      (keys_read * p.kv_heads * element_bytes(p.cache_dtype) + rows * p.q_heads * element_bytes(p.dtype));
+  const double read_us = reading_us(plan.bytes_moved, facts);
+  if (!facts.is_cuda()) {
+    plan.estimated_us = kLatencyUs + std::max(read_us, plan.flops / kCpuRate);
+    return;
+  }
+  const bool prefill = launch.schedule == AttentionSchedule::kPrefill;
+  const double rate = prefill ? kWgmmaRate : p.dtype == DType::kFloat32 ? kFmaRate : kMmaRate;
+  const bool split = launch.pool.slots > 0;
+  const double tile_us =
+      (p.cache_dtype == DType::kFloat8E4M3 ? kFloat8TileUs : kTileUs) * head_bucket(static_cast<int>(p.head_dim)) / 128;
+  const double walk_us = tile_us * keys_read / kKeyTile / (split ? launch.lanes : 1);
+  plan.estimated_us = kLatencyUs + kLatencyPerRowUs * launch.row_tile +
+                      std::max({read_us, plan.flops / (rate * facts.sm_count), walk_us});
+}
+
+}  // namespace samebits

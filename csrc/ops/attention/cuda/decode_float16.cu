@@ -1,0 +1,8 @@
+#include "ops/attention/cuda/decode.cuh"
+
+namespace samebits::cuda {
+
+template void launch_decode<half, half>(const Backend&, const AttentionParams&);
+template void launch_decode<half, float8>(const Backend&, const AttentionParams&);
+
+}  // namespace samebits::cuda

@@ -1,0 +1,18 @@
+// The launchers of attention's kernels.
+#pragma once
+
+#include "core/cuda/launch.cuh"
+#include "ops/attention/params.h"
+
+namespace samebits::cuda {
+
+// Instantiated in one file per query type, so that they compile side by side.
+template <class T, class Stored>
+void launch_decode(const Backend& backend, const AttentionParams& p);
+
+void launch_prefill(const Backend& backend, const AttentionParams& p);
+
+// Finishes the rows whose lanes ran in several blocks.
+void launch_fold(const Backend& backend, const AttentionParams& p);
+
+}  // namespace samebits::cuda

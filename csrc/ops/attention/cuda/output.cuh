@@ -1,0 +1,95 @@
+// Writing a finished row: the one place where attention's results reach the caller.
+#pragma once
+
+#include "core/cuda/element.cuh"
+#include "core/cuda/softmax.cuh"
+#include "ops/attention/cuda/passes.cuh"
+#include "ops/attention/geometry.h"
+
+namespace samebits::cuda {
+
+// A row of q, out and lse.
+struct RowIndex {
+  int batch, head, row;
+
+  SAMEBITS_DEVICE static RowIndex of_folded(const AttentionParams& p, int batch, int first_row, int kv_head,
+                                            int folded) {
+    return {batch, kv_head * p.group + folded % p.group, first_row + folded / p.group};
+  }
+  template <class T>
+  SAMEBITS_DEVICE T* in(const HeadRows& tensor) const {
+    return tensor.row<T>(static_cast<unsigned>(batch), static_cast<unsigned>(head), static_cast<unsigned>(row));
+  }
+};
+
+template <class T>
+class OutputRow {
+ public:
+  SAMEBITS_DEVICE OutputRow(const AttentionParams& p, RowIndex index, int kv_head, float max, float sum)
+      : p_(p),
+        index_(index),
+        out_(index.in<T>(p.out)),
+        normalize_(max, sum, sink(p, index.head), p.cache.v.head_scale(kv_head)) {}
+
+  SAMEBITS_DEVICE void store(int column, float value) const {
+    if (column < p_.cache.head_dim) out_[column] = narrow<T>(normalize_(value));
+  }
+  // For 16-bit types, an even `column` and an even head size.
+  SAMEBITS_DEVICE void store_pair(int column, float even, float odd) const {
+    if (reinterpret_cast<uintptr_t>(out_) % 4 != 0) return store(column, even), store(column + 1, odd);
+    if (column < p_.cache.head_dim)
+      *reinterpret_cast<uint32_t*>(out_ + column) = pack_pair<T>(normalize_(even), normalize_(odd));
+  }
+  // For 16-bit types and a whole warp: 32 columns that exist, from a row's pair in each of four fragments as mma()
+  // leaves them. Threads swap pairs so that each stores 16 bytes. Only `real` rows are written.
+  SAMEBITS_DEVICE void store_fragments(int column, const float* pairs, bool real) const {
+    uint32_t words[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) words[i] = pack_pair<T>(normalize_(pairs[4 * i]), normalize_(pairs[4 * i + 1]));
+    transpose_quad(words);
+    Chunk<T> chunk;
+    memcpy(&chunk, words, sizeof chunk);
+    if (real) chunk.store(out_ + column + lane_id() % 4 * 8, 8);
+  }
+  SAMEBITS_DEVICE void store_lse() const {
+    if (p_.lse) *index_.in<float>(p_.lse) = normalize_.lse;
+  }
+
+ private:
+  SAMEBITS_DEVICE static float sink(const AttentionParams& p, int head) {
+    if (!p.sinks) return -INFINITY;
+    return p.float_sinks ? *p.sinks.row<float>(0, head, 0) : widen(*p.sinks.row<T>(0, head, 0));
+  }
+
+  const AttentionParams& p_;
+  const RowIndex index_;
+  T* const out_;
+  const Normalizer<T> normalize_;
+};
+
+// The pass's row `row`.
+template <class T>
+SAMEBITS_DEVICE OutputRow<T> output_row(const AttentionParams& p, const PassRecord& pass, int row, float max,
+                                        float sum) {
+  const Sequence& sequence = pass.item.unit.sequence;
+  const int kv_head = pass.item.kv_head;
+  return {p, RowIndex::of_folded(p, sequence.batch, sequence.first_row, kv_head, pass.first + row), kv_head, max, sum};
+}
+
+inline constexpr int kClearingBlocks = 32;
+
+// Shared among the grid's last blocks, which have the least other work.
+template <class T>
+SAMEBITS_DEVICE void clear_unowned_rows(const AttentionParams& p) {
+  const int blocks = lesser<int>(gridDim.x, kClearingBlocks), block = gridDim.x - 1 - blockIdx.x;
+  if (!p.row_offsets || block >= blocks) return;
+  const UnownedRows unowned(p);
+  const int warps = blockDim.x / kWarp, heads = p.cache.heads * p.group;
+  for (int i = block * warps + warp_id(); i < unowned.count * heads; i += blocks * warps) {
+    const OutputRow<T> out(p, {0, i % heads, unowned.row(i / heads)}, 0, -INFINITY, 0);
+    for (int column = lane_id(); column < p.cache.head_dim; column += kWarp) out.store(column, 0);
+    if (lane_id() == 0) out.store_lse();
+  }
+}
+
+}  // namespace samebits::cuda

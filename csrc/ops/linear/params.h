@@ -1,0 +1,33 @@
+#pragma once
+
+#include "core/backends.h"
+#include "core/views.h"
+
+namespace samebits {
+
+// A matrix that a later call will read. Its rows start and end on multiples of 16 bytes; it may have none.
+struct NextWeight {
+  const char* data;
+  int64_t rows, row_bytes, stride_bytes;
+};
+
+struct LinearParams {
+  DType dtype;
+  Rows out, x;
+  const void* weight;
+  const void* bias;  // may be null
+  int64_t weight_stride;
+  int rows, outputs, inputs;
+  bool aligned;  // every row of x and of weight starts and ends on a multiple of 16 bytes
+  bool constant_weight;
+  NextWeight next;
+
+  template <class T>
+  SAMEBITS_INLINE const T* weight_row(int output) const {
+    return static_cast<const T*>(weight) + output * weight_stride;
+  }
+};
+
+SAMEBITS_DECLARE_LAUNCHERS(LinearParams)
+
+}  // namespace samebits

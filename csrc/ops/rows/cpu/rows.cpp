@@ -1,0 +1,70 @@
+// The row-wise ops. A thread owns whole rows.
+#include "ops/rows/params.h"
+
+#include "core/cpu/parallel.h"
+#include "core/cpu/simd/math.h"
+#include "ops/rows/cpu/row_steps.h"
+
+namespace samebits::cpu {
+namespace {
+
+template <class T>
+void embed_row(const EmbedParams& p, int64_t row) {
+  if (const T* source = p.source<T>(row)) {
+    std::memcpy(p.out.row<T>(row), source, p.width * sizeof(T));
+  } else {
+    std::memset(p.out.row<T>(row), 0, p.width * sizeof(T));
+  }
+}
+
+template <class T>
+void gated_silu_row(const GatedSiluParams& p, int64_t row) {
+  const T *gates = p.gate.row<T>(row), *ups = p.up.row<T>(row);
+  T* out = p.out.row<T>(row);
+  for (int64_t i = 0, left = p.width; left > 0; i += kVec, left -= kVec) {
+    const Vec gate = load_first(gates + i, left);
+    const Vec silu = gate / (splat(1) + exp2(gate * splat(-kLog2e)));
+    store_first(out + i, silu * load_first(ups + i, left), left);
+  }
+}
+
+}  // namespace
+
+template <Isa isa>
+void launch(Backend<isa> backend, const EmbedParams& p) {
+  with_element(p.dtype, [&](auto element) {
+    parallel_for(backend.context, p.rows, kElementWork * p.width,
+                 [&](int64_t row) { embed_row<decltype(element)>(p, row); });
+  });
+}
+
+template <Isa isa>
+void launch(Backend<isa> backend, const RmsnormParams& p) {
+  with_element(p.dtype, [&](auto element) {
+    parallel_for(backend.context, p.rows, kElementWork * p.width,
+                 [&](int64_t row) { rmsnorm_row<decltype(element)>(p, row); });
+  });
+}
+
+template <Isa isa>
+void launch(Backend<isa> backend, const GatedSiluParams& p) {
+  with_element(p.dtype, [&](auto element) {
+    parallel_for(backend.context, p.rows, kElementWork * p.width,
+                 [&](int64_t row) { gated_silu_row<decltype(element)>(p, row); });
+  });
+}
+
+template <Isa isa>
+void launch(Backend<isa> backend, const RopeParams& p) {
+  with_element(p.dtype, [&](auto element) {
+    parallel_for(backend.context, p.batch * p.rows, kElementWork * p.heads * p.head_dim,
+                 [&](int64_t token) { rope_token<decltype(element)>(p, token / p.rows, token % p.rows); });
+  });
+}
+
+template void launch(Backend<kIsa>, const EmbedParams&);
+template void launch(Backend<kIsa>, const RmsnormParams&);
+template void launch(Backend<kIsa>, const GatedSiluParams&);
+template void launch(Backend<kIsa>, const RopeParams&);
+
+}  // namespace samebits::cpu

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import samebits
+from samebits.check.specs import ALL_SPECS, FAMILIES, PUBLIC_SPECS
 from support import NO_GPU
 
 
@@ -24,16 +25,42 @@ def dtype(request):
     return request.param
 
 
+@pytest.fixture(params=PUBLIC_SPECS)
+def spec(request):
+    """Runs the test for each public op."""
+    return PUBLIC_SPECS[request.param]
+
+
+@pytest.fixture(params=ALL_SPECS)
+def any_spec(request):
+    """Runs the test for each op, the private ones too."""
+    return ALL_SPECS[request.param]
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--family", choices=list(FAMILIES), help="run one family's folder, and its ops' shared tests")
+
+
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _belongs_to(family, item):
+    op = _parameters(item).get("spec") or _parameters(item).get("any_spec")
+    return item.path.parent.name == family or any(op == spec.name for spec in FAMILIES[family])
+
+
 @pytest.hookimpl(tryfirst=True)  # before -m selects
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if family := config.getoption("family"):
+        items[:] = [item for item in items if _belongs_to(family, item)]
     for item in items:
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if "cuda" in item.fixturenames or parameters.get("device") == "cuda":
+        if "cuda" in item.fixturenames or _parameters(item).get("device") == "cuda":
             item.add_marker(pytest.mark.gpu)
             item.add_marker(pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU))
 

@@ -5,10 +5,10 @@ serve as canaries, and the only kernels that a GPU runs are ours.
 """
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 import samebits
-from samebits.decoder.state import round_ops
+from op_routes import tensors_in, written_names
 from support import bits
 
 CPU = torch.device("cpu")
@@ -42,22 +42,15 @@ def _copied(tensor, device):
 
 
 def _function_and_written(op):
-    function, ops = (getattr(samebits, op), torch.ops.samebits) if op in samebits.__all__ else (None, round_ops)
-    overload = getattr(ops, op).default
-    written = {each.name for each in overload._schema.arguments if each.alias_info and each.alias_info.is_write}
-    return function or overload, written | {"out"}
-
-
-def written_names(op):
-    return _function_and_written(op)[1]
-
-
-def _tensors(value):
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    if isinstance(op, str):
+        return getattr(samebits, op), written_names(getattr(torch.ops.samebits, op).default) | {"out"}
+    return op, written_names(op)
 
 
 def run_on(device, op, arguments, watch_inputs=False):
     """Returns what the op wrote, less its workspace, in the arguments' order. `arguments` stay as they are.
+
+    `op` is a wrapper's name, or an overload in `torch.ops`.
 
     Asserts that the op changed no byte round a tensor that it writes, and with `watch_inputs` no byte of an input.
     """
@@ -68,7 +61,7 @@ def run_on(device, op, arguments, watch_inputs=False):
     for name, value in arguments.items():
         if name not in written and not watch_inputs:
             continue
-        for before, used in zip(_tensors(value), _tensors(there[name]), strict=True):
+        for before, used in zip(tensors_in(value), tensors_in(there[name]), strict=True):
             after = _copied(used, CPU)
             if name in written and name != "workspace":
                 results.append(after.clone())

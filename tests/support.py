@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import samebits
+from samebits.check.inputs import INTEGER_OF_SIZE
 
 if not torch.cuda.is_available():
     NO_GPU = "torch sees no CUDA device"
@@ -15,11 +16,12 @@ else:
     NO_GPU = ""
 
 NAN, INF = float("nan"), float("inf")
-_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ISAS = ["portable", "avx2", "avx512"]
+INSTRUCTION_SETS = _ISAS[: _ISAS.index(samebits.cpu_isa()) + 1]
 
 
 def bits(tensor):
-    return tensor.view(_INTEGER_OF_SIZE[tensor.element_size()])
+    return tensor.view(INTEGER_OF_SIZE[tensor.element_size()])
 
 
 def assert_same_bits(got, want, what=""):
@@ -52,6 +54,10 @@ def assert_accurate(got, exact, from_torch):
 
 def ints(values, dtype=torch.int32):
     return torch.tensor(values, dtype=dtype)
+
+
+def halves(*shape):
+    return torch.randn(shape).half()
 
 
 def misaligned(tensor):

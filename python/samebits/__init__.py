@@ -3,7 +3,7 @@
 from importlib.metadata import PackageNotFoundError, version
 
 from samebits import reference
-from samebits._host import AttentionPlan, CandidateHeadBucket, CandidateHeadPlan, DeviceFacts
+from samebits._host import ORDER_VERSION, AttentionPlan, CandidateHeadBucket, CandidateHeadPlan, DeviceFacts
 from samebits.decoder import Decoder, Drafter, Generation
 from samebits.factors import CandidateHead, Factors, Recall, factorize, fit_factors, measure_recall
 from samebits.ops.attention import attention, merge_attention, plan_attention
@@ -22,6 +22,7 @@ except PackageNotFoundError:  # imported from a source tree
     __version__ = "unknown"
 
 __all__ = [
+    "ORDER_VERSION",
     "AttentionPlan",
     "CandidateHead",
     "CandidateHeadBucket",

@@ -1,3 +1,5 @@
+ORDER_VERSION: int
+
 class DeviceFacts:
     name: str
     sm: int

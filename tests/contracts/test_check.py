@@ -3,14 +3,15 @@
 import itertools
 import re
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 import samebits
-from op_calls import OP_NAMES
-from samebits.check import OPS, attention_cases
-from samebits.check.case import Inputs
+from samebits.check.inputs import Inputs
+from samebits.check.specs import PUBLIC_SPECS
+from samebits.check.specs.attention import attention_case
 from samebits.cli import main
 from support import bits
 
@@ -38,7 +39,7 @@ def test_every_op_keeps_every_clause_that_applies(device, capsys, monkeypatch):
         monkeypatch.setitem(sys.modules, extra, None)
     status, tables, text = check(capsys, device)
     assert (status, list(tables)) == (0, ["samebits"]), text
-    assert sorted(tables["samebits"]) == OP_NAMES
+    assert list(tables["samebits"]) == list(PUBLIC_SPECS)
     has_isas = device.type == "cuda" or samebits.cpu_isa() != "portable"
     always = {"others", "batch", "strides"} | ({"stream", "graph"} if device.type == "cuda" else {"threads", "isa"})
     for op, row in tables["samebits"].items():
@@ -49,9 +50,8 @@ def test_every_op_keeps_every_clause_that_applies(device, capsys, monkeypatch):
     assert re.search(r"samebits: 0 of \d{4} comparisons differ\n$", text)
 
 
-@pytest.mark.parametrize("op", OPS)
-def test_the_cases_compute_something_and_torch_computes_the_same(device, op):
-    for case in OPS[op](Inputs(device, torch.float16)):
+def test_the_cases_compute_something_and_torch_computes_the_same(device, spec):
+    for case in spec.cases(Inputs(device, torch.float16)):
         case = case.alone
         for result in case.results:
             if result.dtype != torch.bool:  # select's `nan`
@@ -107,9 +107,9 @@ def assert_caught(monkeypatch, capsys, device, condition, clauses, words):
         return tuple(one.where(holds, rest) for one, rest in zip(other, usual, strict=True))
 
     def small(inputs):
-        yield attention_cases.attention_case(inputs, BATCH, ROWS, HEADS, 2, 32, KEYS)
+        yield attention_case(inputs, BATCH, ROWS, HEADS, 2, 32, KEYS)
 
-    monkeypatch.setitem(OPS, "attention", small)
+    monkeypatch.setitem(PUBLIC_SPECS, "attention", replace(PUBLIC_SPECS["attention"], cases=small))
     monkeypatch.setattr(samebits, "attention", faulty)
     status, tables, text = check(capsys, device, "--op", "attention", "--dtype", "float32")
     assert (status, cells(tables["samebits"]["attention"], "DIFFERS")) == (1, set(clauses)), text
@@ -136,10 +136,9 @@ def test_an_order_that_follows_the_launch_is_caught(monkeypatch, capsys, cuda, f
     assert_caught(monkeypatch, capsys, cuda, *GPU_FAULTS[fault])
 
 
-@pytest.mark.parametrize("op", OPS)
-def test_each_row_of_the_table_runs_its_own_op(monkeypatch, capsys, op):
+def test_each_row_of_the_table_runs_its_own_op(monkeypatch, capsys, spec):
     """Each call changes other low bits of what the op wrote."""
-    function, masks = getattr(samebits, op), itertools.cycle(range(256))
+    op, function, masks = spec.name, spec.wrapper, itertools.cycle(range(256))
 
     def drifting(*arguments, **options):
         results = function(*arguments, **options)
@@ -147,8 +146,7 @@ def test_each_row_of_the_table_runs_its_own_op(monkeypatch, capsys, op):
         bits(written if isinstance(written, torch.Tensor) else written[0]).bitwise_xor_(next(masks))
         return results
 
-    cases = OPS[op]
-    monkeypatch.setitem(OPS, op, lambda inputs: [next(cases(inputs))])
+    monkeypatch.setitem(PUBLIC_SPECS, op, replace(spec, cases=lambda inputs: [next(spec.cases(inputs))]))
     monkeypatch.setattr(samebits, op, drifting)
     status, tables, _ = check(capsys, torch.device("cpu"), "--op", op, "--dtype", "bfloat16")
     assert (status, cells(tables["samebits"][op], "same")) == (1, set())
@@ -170,7 +168,7 @@ def test_differences_in_torch_leave_the_status(monkeypatch, capsys, device):
 
 
 def test_torchs_ops_take_every_trial(device, capsys):
-    ops = [op for op in OPS if "write" not in op and op not in ("kv_accept", "sample", "candidate_head")]
+    ops = [op for op in PUBLIC_SPECS if "write" not in op and op not in ("kv_accept", "sample", "candidate_head")]
     status, tables, text = check(capsys, device, "--op", *ops, "--dtype", "bfloat16", "--against", "torch")
     assert status == 0, text
     assert [op for op, row in tables["torch"].items() if row["rows"] != "-" and not cells(row, "error")] == ops, text

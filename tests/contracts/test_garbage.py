@@ -4,20 +4,18 @@ For the sanitizer's sake, every input is an allocation of its own, and so is eac
 starts uninitialised. Later calls write between canaries.
 """
 
-import zlib
-
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
 import samebits
-from host_calls import CPU, run_on, surrounded, written_names
-from kernel_calls import CALLS
+from host_calls import CPU, run_on, surrounded
+from op_routes import written_names
+from record import op_calls
 from support import assert_same_bits
 
-# Values that steer a kernel, as indices do: through what it picks, or by a NaN that makes it take a second pass.
-STEERING_FLOATS = ("q", "hidden", "logits", "temperature", "top_p")
 CANARY_BYTES = 1024
+PLANNED = ("schedule", "kernel_name", "workspace")  # chosen for one device
 
 
 def garbage(shape, dtype, far=False):
@@ -44,64 +42,58 @@ def between_canaries(op, arguments):
     return arguments | {name: tree_map_only(torch.Tensor, guard, arguments[name]) for name in written}
 
 
-def spoilable(call):
-    tensors = {name: value for name, value in call.arguments.items() if isinstance(value, torch.Tensor)}
-    indices = {name for name, tensor in tensors.items() if tensor.dtype in (torch.int32, torch.int64)}
-    return {
-        name: value for name, value in tensors.items() if name in (*indices, *STEERING_FLOATS) and not value.is_meta
-    }
+def spoilable(spec, call):
+    """The indices, and the values that steer a kernel: by what it picks, or by a NaN that makes it run again."""
+    tensors = {name: value for name, value in call.arguments.items() if torch.is_tensor(value) and not value.is_meta}
+    return {name: t for name, t in tensors.items() if t.dtype in (torch.int32, torch.int64) or name in spec.steering}
 
 
-def garbage_like(call, tensor, index_dtype, far=False):
-    either_width = call.op in samebits.__all__ and not tensor.is_floating_point()
+def garbage_like(spec, tensor, index_dtype, far=False):
+    either_width = spec.is_public and not tensor.is_floating_point()
     return garbage(tensor.shape, index_dtype if either_width else tensor.dtype, far)
 
 
-def make(name, device):
-    torch.default_generator.manual_seed(zlib.crc32(name.encode()))
-    return CALLS[name](device=device)
-
-
-def assert_near_the_cpus(results, name):
+def assert_near_the_cpus(results, spec, call):
     """Accuracy has its own tests. This shows a result that is wrong only while a sanitizer changes the timing."""
-    call = make(name, CPU)
-    for got, want in zip(results, run_on(CPU, call.op, call.arguments), strict=True):
+    unplanned = {name: value for name, value in call.arguments.items() if name not in PLANNED}
+    for got, want in zip(results, run_on(CPU, spec.op, unplanned), strict=True):
         if got.is_floating_point() and got.element_size() > 1:
-            torch.testing.assert_close(got, want, atol=0.05, rtol=0.02, equal_nan=True)
+            torch.testing.assert_close(got, want, atol=0.05, rtol=0.02, equal_nan=True, msg=f"{call.name}: {{}}".format)
         else:
-            assert_same_bits(got, want)
+            assert_same_bits(got, want, call.name)
 
 
-@pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("device", ["cpu", "cuda"])  # not the fixture: tensors are made on the CPU
-def test_garbage_stays_in_its_own_sequence_and_tensors(device, name, monkeypatch):
+def check_call(device, spec, call):
     def run(changes, watch_inputs=False):
-        return run_on(device, call.op, between_canaries(call.op, call.arguments | changes), watch_inputs)
+        return run_on(device, spec.op, between_canaries(spec.op, call.arguments | changes), watch_inputs)
 
-    monkeypatch.delenv("SAMEBITS_CHECK", raising=False)
-    device = torch.device(device)
-    call = make(name, device)
-    valid, tensors = run_on(device, call.op, call.arguments), spoilable(call)
-    assert_same_bits(run({}, watch_inputs=True), valid, "between canaries")
+    valid, tensors = run_on(device, spec.op, call.arguments), spoilable(spec, call)
+    assert_same_bits(run({}, watch_inputs=True), valid, f"between canaries: {call.name}")
 
     for argument, tensor in tensors.items():
         # A write that is sent to a real page may spoil another sequence.
-        far = argument in ("slots", "block_table") and "attention" not in call.op
-        spoiled = garbage_like(call, tensor, torch.int64 if torch.rand(()) < 0.5 else torch.int32, far)
+        far = argument in ("slots", "block_table") and "attention" not in spec.name
+        narrow = torch.rand(()) < 0.5 and tensor.abs().max() < 2**31 - 1
+        spoiled = garbage_like(spec, tensor, torch.int32 if narrow else torch.int64, far)
         if len(tensor) == 1 or argument in call.across_sequences:
             run({argument: spoiled})
             continue
         spoiled[::2] = tensor[::2]
         got, want = (list(map(call.of_even_sequences, each)) for each in (run({argument: spoiled}), valid))
-        assert_same_bits(got, want, f"beside garbage in {argument}")
+        assert_same_bits(got, want, f"beside garbage in {argument}: {call.name}")
 
     if len(tensors) > 1:
         for dtype in (torch.int32, torch.int64):
-            run(
-                {argument: garbage_like(call, tensor, dtype) for argument, tensor in tensors.items()}, watch_inputs=True
-            )
-    if device != CPU:
-        assert_near_the_cpus(valid, name)
+            run({name: garbage_like(spec, tensor, dtype) for name, tensor in tensors.items()}, watch_inputs=True)
+    if device != CPU and not call.wild:
+        assert_near_the_cpus(valid, spec, call)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])  # not the fixture: tensors are made on the CPU
+def test_garbage_stays_in_its_own_sequence_and_tensors(device, any_spec, dtype, monkeypatch):
+    monkeypatch.delenv("SAMEBITS_CHECK", raising=False)
+    for call in op_calls(any_spec, torch.device(device), dtype):
+        check_call(torch.device(device), any_spec, call)
 
 
 @pytest.mark.parametrize("victim", ["out", "x"])
@@ -110,7 +102,7 @@ def test_a_stray_write_is_seen(monkeypatch, victim):
         tensor = arguments[victim]
         tensor.as_strided((1,), (1,), tensor.storage_offset() + tensor.numel() - (victim == "x")).fill_(7)
 
-    call = make("rmsnorm-float16-1027", CPU)
+    arguments = between_canaries(torch.ops.samebits.rmsnorm.default, {"out": torch.ones(4, 9), "x": torch.ones(4, 9)})
     monkeypatch.setattr(samebits, "rmsnorm", faulty)
     with pytest.raises(AssertionError, match=f"rmsnorm made a stray write near {victim}"):
-        run_on(CPU, call.op, between_canaries(call.op, call.arguments), watch_inputs=True)
+        run_on(CPU, "rmsnorm", arguments, watch_inputs=True)

@@ -21,7 +21,10 @@ def test_this_machine(device, capsys):
     if device.type == "cuda":
         assert (status, report["gpus"][0]["name"]) == (0, torch.cuda.get_device_name(0))
     assert main(["info"]) == status
-    assert f"CPU kernels   {samebits.cpu_isa()}\n" in capsys.readouterr().out
+    text = capsys.readouterr().out
+    assert f"CPU kernels   {samebits.cpu_isa()}\n" in text
+    assert f"order of sums version {report['order_version']}\n" in text
+    assert report["order_version"] == samebits.ORDER_VERSION
 
 
 @pytest.mark.parametrize(

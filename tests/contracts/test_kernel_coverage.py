@@ -1,4 +1,7 @@
-"""The calls that compute-sanitizer sees reach every kernel in the library. Run with `-s` to list the kernels."""
+"""The specs' calls, which have digests and which compute-sanitizer sees, reach every kernel in the library.
+
+Run with `-s` to list the kernels.
+"""
 
 import re
 from pathlib import Path
@@ -8,8 +11,8 @@ import torch
 
 import samebits
 from host_calls import run_on
-from kernel_calls import CALLS
-from op_calls import OP_NAMES
+from record import DTYPES, op_calls
+from samebits.check.specs import ALL_SPECS
 
 HOPPER_ONLY = re.compile("prefill_kernel|resident_kernel|wgmma_kernel|WgmmaProducts")
 
@@ -32,24 +35,20 @@ def built_kernels():
 
 @pytest.mark.skipif(not samebits.built_architectures(), reason="samebits was built without CUDA")
 def test_the_library_names_every_kernel_in_the_source():
-    sources = "".join(path.read_text() for path in (Path(__file__).parents[2] / "csrc" / "cuda").rglob("*.cu*"))
+    sources = "".join(path.read_text() for path in (Path(__file__).parents[2] / "csrc").rglob("*.cu*"))
     in_source = re.findall(r"__global__ void.*?(\w+_kernel)\(", sources, re.DOTALL)
     assert len(in_source) == sources.count("__global__")
     assert {family(kernel)[0] for kernel in built_kernels()} == set(in_source)
 
 
-def test_every_op_has_a_call():
-    assert {name.partition("-")[0] for name in CALLS} >= set(OP_NAMES)
-
-
 @pytest.mark.parametrize("device", ["cuda"])  # not the fixture: tensors are made on the CPU
 def test_the_calls_launch_every_kernel(device):
     device = torch.device(device)
-    calls = [make(device=device) for make in CALLS.values()]
+    calls = [(spec, call) for spec in ALL_SPECS.values() for dtype in DTYPES for call in op_calls(spec, device, dtype)]
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for call in calls:
-            run_on(device, call.op, call.arguments)
+        for spec, call in calls:
+            run_on(device, spec.op, call.arguments)
         torch.cuda.synchronize()
     launched, built = {short(event.name) for event in profile.events() if "samebits" in event.name}, built_kernels()
     for kernel in sorted(built | launched):

@@ -9,18 +9,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import samebits
-from op_calls import OP_NAMES, halves
-from support import assert_same_bits, ints
+from op_routes import tensors_in
+from samebits.check.inputs import Inputs
+from samebits.check.spec import MOST, Size
+from support import assert_same_bits, halves, ints
 
 KEYS, SEQUENCES = 1 << 22, (1 << 16) + 1  # one more than a grid's y and z can count
-MOST, MOST_ROWS = 1 << 28, (1 << 31) - 1
-
-
-def repeated(*shape, dtype=torch.float16):
-    """Zeros of any size, in the memory of one row."""
-    return torch.zeros(shape[-1:] if shape[-1] <= 1024 else (), dtype=dtype).expand(shape)
 
 
 def attend(op, pool, lengths, table, **options):
@@ -97,59 +94,21 @@ def test_the_largest_vocabulary_of_a_candidate_head(device):
     assert ids.tolist() == [[(1 << 20) - 1, 0, 1]]
 
 
-def indices(high, *shape):
-    return torch.randint(high, (7, *shape))
+def test_65537_sequences_have_the_bits_of_a_few(device, spec):
+    """No other size of an example is 7, so an axis of 7 is the batch."""
 
-
-def kv(*names, slots=2):
-    return {name: halves(7, 1, slots, 16) for name in names}
-
-
-def new_token():
-    return kv("k_cache", "v_cache") | kv("k", "v", slots=1) | {"positions": indices(2)}
-
-
-# For seven sequences: the arguments that have an entry for each, and the others.
-SEVEN = {
-    "add_rmsnorm": lambda: ({"residual": halves(7, 16), "x": halves(7, 16)}, {"weight": halves(16)}),
-    "attention": lambda: (kv("q", slots=1) | kv("k_cache", "v_cache") | {"seq_lens": indices(2) + 1}, {}),
-    "candidate_head": lambda: (
-        {"hidden": halves(7, 16)}, {"down": None, "up": halves(32, 16), "lm_head": halves(32, 16), "num_candidates": 2},
-    ),
-    "embed": lambda: ({"ids": indices(50)}, {"table": halves(50, 16)}),
-    "gated_silu": lambda: ({"gate": halves(7, 16), "up": halves(7, 16)}, {}),
-    "kv_accept": lambda: (kv("k_cache", "v_cache") | {"starts": indices(1), "path": indices(1, 1) + 1}, {}),
-    "kv_write": lambda: (new_token(), {}),
-    "linear": lambda: ({"x": halves(7, 16)}, {"weight": halves(8, 16)}),
-    "log_probs": lambda: ({"logits": halves(7, 16), "ids": indices(16)}, {}),
-    "merge_attention": lambda: ({"outs": [halves(7, 1, 1, 16)] * 2, "lses": list(torch.randn(2, 7, 1, 1))}, {}),
-    "mla_attention": lambda: (
-        {"q": halves(7, 1, 1, 256), "block_table": indices(5, 1), "seq_lens": indices(2) + 1},
-        {"kv_cache": halves(5, 2, 256), "scale": 0.1, "value_dim": 256},
-    ),
-    "mla_write": lambda: (
-        {"kv_cache": halves(7, 1, 256), "content": halves(7, 1, 256), "positions": indices(1)}, {"rotary": None},
-    ),
-    "rmsnorm": lambda: ({"x": halves(7, 16)}, {"weight": halves(16)}),
-    "rope": lambda: (kv("x") | {"positions": indices(KEYS)}, {"inv_freq": torch.rand(8)}),
-    "rope_kv_write": lambda: (new_token() | kv("q", slots=1), {"inv_freq": torch.rand(8)}),
-    "sample": lambda: ({"logits": halves(7, 16), "seeds": indices(99), "positions": indices(KEYS)}, {}),
-    "select": lambda: ({"logits": halves(7, 16)}, {}),
-}  # fmt: skip
-
-
-@pytest.mark.parametrize("op", OP_NAMES)
-def test_65537_sequences_have_the_bits_of_a_few(device, op):
-    def tiled(value):
-        return list(map(tiled, value)) if isinstance(value, list) else value[torch.arange(SEQUENCES) % 7]
+    def tiled(tensor):
+        if 7 not in tensor.shape:
+            return tensor
+        return tensor.index_select(tensor.shape.index(7), torch.arange(SEQUENCES) % 7)
 
     def everything_after(arguments):
-        results = getattr(samebits, op)(**arguments, **shared)
-        return [*([results] if isinstance(results, torch.Tensor) else results or []), *arguments.values()]
+        return tensors_in([spec.wrapper(**arguments), arguments])
 
-    few, shared = SEVEN[op]()
-    many = {name: tiled(value) for name, value in few.items()}
-    assert_same_bits(everything_after(many), tiled(everything_after(few)))
+    few = spec.example(Inputs(device, torch.float16), Size(batch=7, rows=1, keys=2))
+    got = everything_after(tree_map_only(torch.Tensor, tiled, few))
+    assert SEQUENCES in got[0].shape
+    assert_same_bits(got, list(map(tiled, everything_after(few))))
 
 
 @pytest.mark.parametrize("op", ["attention", "mla_attention"])
@@ -165,95 +124,13 @@ def test_65537_ragged_sequences(device, op):
     assert torch.equal(out[0, 0], pool[:, 0])
 
 
-def small(*shape, dtype=torch.float16):
-    return torch.zeros(shape, dtype=dtype)
+def test_a_call_past_a_limit_is_refused_by_name(device, spec):
+    for what, most, arguments in spec.limits(Inputs(device, torch.float16)):
+        with pytest.raises(RuntimeError, match=rf"^{spec.name}: (?=.*{re.escape(what)}).* {most}\b.*, got"):
+            spec.wrapper(**arguments)
 
 
-def long_table():
-    return repeated(1, MOST // 8 + 1, dtype=torch.int32)
-
-
-def caches():
-    return small(1, 1, 8, 16), small(1, 1, 8, 16)
-
-
-def mla(q=None, kv_cache=None, **options):
-    q, kv_cache = small(1, 1, 1, 256) if q is None else q, small(1, 8, 256) if kv_cache is None else kv_cache
-    return samebits.mla_attention(q, kv_cache, scale=1.0, value_dim=256, **options)
-
-
-def many_sequences():
-    """One row, and so a small output, for more sequences than a call may have."""
-    return {"row_offsets": repeated(MOST + 2, dtype=torch.int32)}
-
-
-# The op, a call of it, and the message. Nearly all of these sizes exist only as strides of 0 or beside a size of 0, so
-# a check that came after any work on them would run out of memory or time.
-TOO_LARGE = [
-    ("attention", lambda f: f(small(1, 1, 1, 16), *[repeated(1, 1, MOST + 1, 16)] * 2), "the cache's capacity", MOST),
-    ("attention", lambda f: f(small(1, 1, 1, 16), *caches(), block_table=long_table()), "block_table spans", MOST),
-    ("attention", lambda f: f(small(1, 1, 1, 16), *caches(), **many_sequences()), "the batch size", MOST),
-    ("attention", lambda f: f(repeated(1, 2, MOST // 2 + 1, 1), *[small(1, 1, 8, 1)] * 2), "rows times heads", MOST),
-    ("attention", lambda f: f(*[small(1, 1, 1, 513)] * 3), "q needs a head size", 512),
-    (
-        "attention",
-        lambda f: f(small(1, 1, 1, 16), *[repeated(MOST_ROWS + 1, 1, 1, 16)] * 2, block_table=ints([[0]])),
-        "the cache's first size", MOST_ROWS,
-    ),
-    ("attention", lambda f: f(small(1, 1, 65, 16), *caches(), parents=ints([[-1] * 65])), "parents", 64),
-    ("mla_attention", lambda _: mla(kv_cache=repeated(1, MOST + 1, 256)), "the cache's capacity", MOST),
-    ("mla_attention", lambda _: mla(block_table=long_table()), "block_table spans", MOST),
-    ("mla_attention", lambda _: mla(**many_sequences()), "the batch size", MOST),
-    ("mla_attention", lambda _: mla(indices=repeated(1, 1, MOST + 1, dtype=torch.int32)), "the indices", MOST),
-    (
-        "mla_attention", lambda _: mla(kv_cache=repeated(8, MOST, 256), indices=ints([[[0]]])),
-        "a sparse cache's slot count", MOST_ROWS,
-    ),
-    ("merge_attention", lambda f: f([small(1, 1, 1, 8)] * 33, [small(1, 1, 1)] * 33), "outs", 32),
-    ("kv_write", lambda f: f(*caches(), *[repeated(1, 1, MOST + 1, 16)] * 2, ints([0])), "k's row count", MOST),
-    ("kv_write", lambda f: f(*caches(), *caches(), ints([0]), block_table=long_table()), "block_table spans", MOST),
-    ("kv_write", lambda f: f(*caches(), *caches(), ints([0]), **many_sequences()), "the batch size", MOST),
-    ("kv_accept", lambda f: f(*caches(), ints([0]), ints([[0]]), block_table=long_table()), "block_table spans", MOST),
-    (
-        "rope_kv_write",
-        lambda f: f(*caches(), *caches(), small(1, 1, 8, 16), ints([0]), torch.ones(8), block_table=long_table()),
-        "block_table spans", MOST,
-    ),
-    (
-        "mla_write", lambda f: f(small(1, 8, 256), repeated(1, MOST + 1, 256), None, ints([0])),
-        "content's row count", MOST,
-    ),
-    ("linear", lambda f: f(repeated(MOST + 1, 8), small(0, 8)), "x's row count", MOST),
-    ("linear", lambda f: f(small(0, 8), repeated(MOST + 1, 8)), "weight's row count", MOST),
-    ("linear", lambda f: f(*[small(0, MOST + 1)] * 2), "x's width", MOST),
-    ("embed", lambda f: f(small(5, 0), repeated(MOST_ROWS + 1, dtype=torch.int32)), "the number of ids", MOST_ROWS),
-    ("rmsnorm", lambda f: f(small(MOST_ROWS + 1, 0), small(0)), "x's row count", MOST_ROWS),
-    ("add_rmsnorm", lambda f: f(*[small(MOST_ROWS + 1, 0)] * 2, small(0)), "x's row count", MOST_ROWS),
-    ("gated_silu", lambda f: f(*[small(MOST_ROWS + 1, 0)] * 2), "gate's row count", MOST_ROWS),
-    ("rope", lambda f: f(small(1, 0, MOST_ROWS + 1, 2), ints([0]), torch.ones(1)), "the row count", MOST_ROWS),
-    ("select", lambda f: f(small(0, (1 << 30) + 1)), "logits' width", 1 << 30),
-    ("sample", lambda f: f(small(0, (1 << 23) + 1), ints([]), ints([])), "logits' width", 1 << 23),
-    (
-        "sample", lambda f: f(repeated(MOST_ROWS + 1, 8), ints([0]), ints([0]), out=ints([0])),
-        "logits' row count", MOST_ROWS,
-    ),
-    ("log_probs", lambda f: f(small(0, (1 << 23) + 1), ints([])), "logits' width", 1 << 23),
-    (
-        "candidate_head", lambda f: f(small(1, 16), None, *[repeated((1 << 20) + 1, 16)] * 2, 8),
-        "the vocabulary size", 1 << 20,
-    ),
-    ("candidate_head", lambda f: f(small(1, 16), None, *[small(300, 16)] * 2, 257), "num_candidates", 256),
-]  # fmt: skip
-
-
-@pytest.mark.parametrize(
-    ("op", "call", "what", "limit"), TOO_LARGE, ids=[f"{op}: {what}" for op, _, what, _ in TOO_LARGE]
-)
-def test_a_call_past_a_limit_is_refused_by_name(device, op, call, what, limit):
-    with pytest.raises(RuntimeError, match=rf"^{op}: (?=.*{re.escape(what)}).* {limit}\b.*, got"):
-        call(getattr(samebits, op))
-
-
+@pytest.mark.slow
 def test_memory_grows_no_faster_than_the_work(tmp_path):
     script, output = Path(__file__).parents[2] / "bench" / "scaling.py", tmp_path / "scaling.csv"
     subprocess.run([sys.executable, script, "--device", "cpu", "--output", output], check=True, capture_output=True)

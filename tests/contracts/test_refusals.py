@@ -215,28 +215,6 @@ def test_bad_options_by_row(device, monkeypatch, name, values, message):
             function(**good_arguments("sample"), **{keyword: torch.tensor(values)})
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_garbage_indices_touch_nothing_outside_the_tensors(device, dtype, seed):
-    def garbage(*shape):
-        return torch.randint(-(2**40), 2**40, shape) >> torch.randint(10, 42, shape)
-
-    def guarded(tensor):
-        buffers.append(tensor.new_full((3, *tensor.shape), 7))
-        return buffers[-1][1].copy_(tensor)
-
-    torch.manual_seed(seed)
-    buffers = []
-    case = random_case(dtype, [300, 67], [3, 4]).paged(16).map_tokens(guarded)
-    out, rows, table = guarded(case.q), case.q[:, :2], garbage(2, 20)
-    samebits.kv_write(case.k, case.v, rows, rows, garbage(2), block_table=table, row_offsets=garbage(3))
-    samebits.kv_accept(case.k, case.v, garbage(2), garbage(2, 4), block_table=table)
-    for tree in (case, case.with_options(parents=garbage(1, 7))):
-        for schedule in tree.schedules():
-            indices = {"block_table": table, "row_offsets": garbage(3), "key_starts": garbage(2)}
-            samebits.attention(case.q, case.k, case.v, garbage(2), out=out, schedule=schedule, **tree.options | indices)
-    assert all((buffer[::2] == 7).all() for buffer in buffers)
-
-
 def test_a_padded_graph_batch_is_no_error(device, dtype, monkeypatch):
     monkeypatch.setenv("SAMEBITS_CHECK", "1")
     case = random_case(dtype, [40, 0]).paged(16)
@@ -253,18 +231,6 @@ def test_value_checks_stand_aside_during_capture(cuda, monkeypatch):
     arguments = good_arguments("embed") | {"ids": ints([1, 5, 3])}
     capture(lambda: samebits.embed(**arguments)).replay()
     assert (arguments["out"][1] == 0).all()
-
-
-def test_mixed_devices(cuda):
-    check_refused(
-        good_arguments,
-        "attention",
-        lambda a: {"seq_lens": a["seq_lens"].cpu()},
-        "seq_lens needs to be on cuda:0 like q, got cpu",
-    )
-    check_refused(
-        good_arguments, "linear", lambda a: {"x": a["x"].cpu()}, "weight needs to be on cpu like x, got cuda:0"
-    )
 
 
 def test_overlap_is_judged_byte_by_byte():

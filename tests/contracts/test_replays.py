@@ -1,8 +1,9 @@
-"""A long run of graph replays, on two streams and beside other work."""
+"""Calls beside each other: a long run of graph replays on two streams, and two threads."""
 
 import faulthandler
 import math
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
@@ -101,3 +102,20 @@ def test_replays_on_two_streams_beside_other_work(cuda, capfd):
         finally:
             faulthandler.cancel_dump_traceback_later()
     assert matches.tolist() == [REPLAYS // 2] * 2
+
+
+def test_each_thread_sees_its_own_values(device):
+    """What streams are to a GPU, threads are to the CPU. On a GPU, each thread also has a stream of its own."""
+
+    def calls(index):
+        with device, torch.cuda.stream(torch.cuda.Stream() if device.type == "cuda" else None):
+            q, latent_q = torch.zeros(1, 8, 1, 64).half(), torch.zeros(1, 2, 1, 576).half()
+            k, v, latents = (torch.zeros(shape).half() for shape in [(1, 2, 300, 64)] * 2 + [(1, 300, 576)])
+            errors = torch.zeros((), dtype=torch.int64)
+            for value in range(index, 400, 2):
+                errors += (samebits.attention(q, k, v.fill_(value)) != value).sum()
+                errors += (samebits.mla_attention(latent_q, latents.fill_(value), scale=1.0) != value).sum()
+            return errors.item()
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(calls, range(2))) == [0, 0]

@@ -14,8 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from cpu_ops import INSTRUCTION_SETS
-from support import INF, NAN, assert_same_bits, bits
+from support import INF, INSTRUCTION_SETS, NAN, assert_same_bits, bits
 
 ROOT = Path(__file__).parents[2]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]

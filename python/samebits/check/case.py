@@ -99,31 +99,3 @@ def _take(tensor: Tensor, labels: str, axis: str, entries: Sequence[int], size: 
     group = tensor.shape[dim] // size
     index = [entry * group + member for entry in entries for member in range(group)]
     return tensor.index_select(dim, torch.tensor(index, device=tensor.device))
-
-
-class Inputs:
-    """Seeded random tensors of one device and dtype."""
-
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
-        self.on_gpu = device.type == "cuda"
-        self._generator = torch.Generator(device).manual_seed(0)
-
-    def normal(self, *shape: int, std: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
-        return self.blank(*shape, dtype=dtype).normal_(0, std, generator=self._generator)
-
-    def integers(self, low: int, high: int, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
-        return torch.randint(low, high, shape, generator=self._generator, device=self.device, dtype=dtype)
-
-    def blank(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """For an output or a cache to write into. Its value is one that no result is likely to have."""
-        return torch.full(shape, 77, device=self.device, dtype=dtype or self.dtype)
-
-    def positions(self, batch: int, rows: int, capacity: int) -> Tensor:
-        """`[batch, rows]`: the last rows of sequences of uneven lengths. The first sequence fills the capacity."""
-        lengths = self.integers(rows, capacity + 1, batch, 1)
-        lengths[0] = capacity
-        return lengths + torch.arange(-rows, 0, device=self.device)
-
-    def frequencies(self, head_dim: int) -> Tensor:
-        return torch.logspace(0, -4, head_dim // 2, device=self.device, dtype=torch.float32)

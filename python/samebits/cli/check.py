@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 import torch
 
 import samebits
-from samebits.check import OPS, Verdict, check_op
+from samebits.check import Verdict, check_op
 from samebits.check.clauses import clauses_for
+from samebits.check.specs import PUBLIC_SPECS
 from samebits.decoder.decoder import DTYPES
 from samebits.ops.device import require_supported, resolve_device
 
@@ -18,7 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N; default: the GPU, if there is one")
     parser.add_argument("--dtype", choices=DTYPES, help="default: all three")
     parser.add_argument(
-        "--op", choices=OPS, nargs="+", action="extend", metavar="OP", help="such as attention; default: every op"
+        "--op",
+        choices=PUBLIC_SPECS,
+        nargs="+",
+        action="extend",
+        metavar="OP",
+        help="such as attention; default: every op",
     )
     parser.add_argument(
         "--against", choices=["torch"], help="also show the table for torch's own ops, which cannot fail the check"
@@ -33,7 +39,7 @@ def _cell(verdict: Verdict) -> str:
 
 def _print_row(label: str, cells: Iterable[str], columns: Iterable[str]) -> None:
     padded = (cell.ljust(max(len(column), len(_DIFFERS))) for cell, column in zip(cells, columns, strict=True))
-    print(" ".join([label.ljust(max(map(len, OPS)) + 1), *padded]).rstrip(), flush=True)
+    print(" ".join([label.ljust(max(map(len, PUBLIC_SPECS)) + 1), *padded]).rstrip(), flush=True)
 
 
 def _table(library: str, ops: Sequence[str], device: torch.device, dtypes: Sequence[torch.dtype]) -> bool:
@@ -43,7 +49,7 @@ def _table(library: str, ops: Sequence[str], device: torch.device, dtypes: Seque
     _print_row(library, columns, columns)
     verdicts: dict[str, Verdict] = {}
     for op in ops:
-        row = check_op(op, device, dtypes, of_torch=library == "torch")
+        row = check_op(PUBLIC_SPECS[op], device, dtypes, of_torch=library == "torch")
         _print_row(op, map(_cell, row.values()), columns)
         verdicts |= {f"{op}, {clause}": verdict for clause, verdict in row.items()}
     print()
@@ -62,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
     device = resolve_device(arguments.device)
     require_supported(device)
     names = list(DTYPES) if arguments.dtype is None else [arguments.dtype]
-    ops, dtypes = list(dict.fromkeys(arguments.op or OPS)), [DTYPES[name] for name in names]
+    ops, dtypes = list(dict.fromkeys(arguments.op or PUBLIC_SPECS)), [DTYPES[name] for name in names]
     machine = torch.cuda.get_device_name(device) if device.type == "cuda" else samebits.cpu_isa()
     print(f"samebits {samebits.__version__}, torch {torch.__version__}, {device} ({machine}), {', '.join(names)}")
     passed = _table("samebits", ops, device, dtypes)

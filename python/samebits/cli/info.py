@@ -69,6 +69,7 @@ def _describe() -> dict[str, Any]:
             "torch_cuda": torch.version.cuda,
             "transformers": _installed_version("transformers"),
         },
+        "order_version": samebits.ORDER_VERSION,
         "architectures": architectures,
         "gpus": [gpu for gpu, _ in gpus],
         "cpu_isa": cpu_isa,
@@ -82,6 +83,7 @@ def _lines(report: dict[str, Any]) -> list[tuple[str, str | None]]:
     gpus = [f"{gpu['device']}, {gpu['name']}, architecture {gpu['architecture']}" for gpu in report["gpus"]]
     return [
         *((name.replace("_cuda", "'s CUDA"), version) for name, version in report["versions"].items()),
+        ("order of sums", f"version {report['order_version']}"),
         ("built for", " ".join(["CPU", *report["architectures"]])),
         *(("GPU", gpu) for gpu in gpus or ["none"]),
         ("CPU kernels", report["cpu_isa"]),

@@ -2,8 +2,8 @@
 
 import torch
 
+from drawing import drawn
 from host_calls import run_on, unwritten
-from properties.drawing import drawn
 from samebits import reference
 from support import assert_accurate, assert_same_bits
 

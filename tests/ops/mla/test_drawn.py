@@ -3,9 +3,9 @@
 import torch
 
 from attention_cases import FLOAT8
+from drawing import drawn
 from host_calls import run_on
 from mla_cases import FORMATS, check_accuracy, dense_case, sparse_case
-from properties.drawing import drawn
 from support import assert_same_bits, ints
 
 

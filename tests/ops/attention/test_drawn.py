@@ -5,8 +5,8 @@ import math
 import torch
 
 from attention_cases import SCALES, Case, check_accuracy, random_case, random_parents
+from drawing import drawn
 from host_calls import run_on, unwritten
-from properties.drawing import drawn
 from samebits import reference
 from support import INF, assert_accurate, assert_same_bits, ints
 

@@ -1,4 +1,4 @@
-"""MLA under graphs and streams, and its bad calls."""
+"""The messages of MLA's bad calls, and bad values on the device."""
 
 import re
 
@@ -7,108 +7,7 @@ import torch
 
 import samebits
 from attention_cases import FLOAT8
-from mla_cases import dense_case, sparse_case
-from support import NAN, assert_same_bits, capture, check_refused, ints
-
-
-@pytest.mark.parametrize("schedule", ["whole", "split", "balanced"])
-def test_one_graph_serves_every_length(cuda, schedule):
-    case = dense_case(torch.bfloat16, [8192, 8192], heads=40)
-    out = case.run()[0]
-    case["seq_lens"].fill_(1)
-    graph = capture(lambda: samebits.mla_attention(**case.arguments, out=out, schedule=schedule))
-    for replayed in ([8192, 3], [257, 0], [2, 4097]):
-        case["seq_lens"].copy_(ints(replayed))
-        graph.replay()
-        assert_same_bits(out, case.run()[0])
-
-
-def test_the_planned_workspace_is_enough_and_needed(device):
-    case = dense_case(torch.float16, [2000, 3, 900, 0], 2, 20)
-    for way in case.ways():
-        size = case.plan(**way).workspace_bytes
-        buffer = torch.full((size + 256,), 0xFF, dtype=torch.uint8)
-        assert_same_bits(case.run(workspace=buffer[:size], **way), case.run())
-        assert (buffer[size:] == 0xFF).all()
-        if size:
-            with pytest.raises(RuntimeError, match=f"mla_attention: workspace needs {size} bytes, got {size - 1}"):
-                case.run(workspace=buffer[: size - 1], **way)
-
-
-@pytest.mark.parametrize("schedule", ["whole", "split", "balanced"])
-def test_a_kernel_that_starts_early_sees_what_the_one_in_front_wrote(cuda, schedule):
-    """Our own kernels write the queries, the length and a key, behind a slow one."""
-    case = dense_case(torch.bfloat16, [2048])
-    x, weight = torch.randn(1, 4096).bfloat16(), torch.randn(16 * 576, 4096).bfloat16() / 64
-    peaked = torch.nn.functional.one_hot(torch.tensor([1500]), 2048).float()
-    pick, out = samebits.select(peaked)._replace(first=case["seq_lens"]), case.run()[0]
-
-    def chain(between):
-        case["seq_lens"].fill_(3)
-        for step in (
-            lambda: samebits.linear(x, weight, out=case["q"].view(1, -1)),
-            lambda: samebits.select(peaked, out=pick),
-            lambda: samebits.mla_write(case["kv_cache"], *case["q"][:, 0].split(512, -1), slots=slot),
-            lambda: samebits.mla_attention(**case.arguments, out=out, schedule=schedule),
-        ):
-            step()
-            between()
-
-    slot = ints([[7]])
-    chain(torch.cuda.synchronize)
-    want = out.clone()
-    graph = capture(lambda: chain(lambda: None))
-    for _ in range(20):
-        case["q"].fill_(NAN)
-        case["kv_cache"][0, 7] = NAN
-        graph.replay()
-        assert_same_bits(out, want)
-
-
-def test_blocks_that_wait_for_each_other_share_the_device_with_another_stream(cuda):
-    case = dense_case(torch.bfloat16, [6000] * 12, heads=64)
-    want, outs, streams = case.run()[0], [], [torch.cuda.Stream() for _ in range(2)]
-    torch.cuda.synchronize()
-    for call in range(60):
-        with torch.cuda.stream(streams[call % 2]):
-            outs.append(samebits.mla_attention(**case.arguments, schedule="balanced"))
-    torch.cuda.synchronize()
-    assert_same_bits(outs, [want] * len(outs))
-
-
-def test_compile_needs_no_break(device):
-    def step(q, token, cache, position):
-        samebits.mla_write(cache, token[..., :512], token[..., 512:], position)
-        return samebits.mla_attention(q, cache, position, scale=0.1, lens_include_rows=False)
-
-    compiled, caches = torch.compile(step, fullgraph=True, backend="aot_eager"), torch.zeros(2, 1, 8, 576)
-    for position in range(3):
-        rows = torch.randn(1, 4, 1, 576), torch.randn(1, 1, 576)
-        assert_same_bits(compiled(*rows, caches[0], ints([position])), step(*rows, caches[1], ints([position])))
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_garbage_indices_touch_nothing_outside_the_tensors(device, dtype, seed):
-    def garbage(*shape):
-        return torch.randint(-(2**40), 2**40, shape) >> torch.randint(10, 42, shape)
-
-    def guarded(tensor):
-        buffers.append(tensor.new_full((3, *tensor.shape), 7))
-        return buffers[-1][1].copy_(tensor)
-
-    torch.manual_seed(seed)
-    buffers = []
-    sequences = {"seq_lens": garbage(2), "row_offsets": garbage(3), "lens_include_rows": seed % 2 == 0}
-    dense = dense_case(dtype, [500, 67], [3, 4]).paged(16).map_tokens(guarded)
-    dense = dense.changed(**sequences, block_table=garbage(2, 40), key_starts=garbage(2))
-    lists = {"indices": garbage(1, 7, 300), "index_positions": garbage(1, 7, 300), "index_counts": garbage(2)}
-    sparse = sparse_case(dtype, 2, 300, [3, 4], form="656 bytes").changed(**sequences, **lists)
-    out, token = guarded(dense["q"][..., :512]), dense["q"][:, 0].split(512, -1)
-    samebits.mla_write(dense["kv_cache"], *token, garbage(2), block_table=dense["block_table"], row_offsets=garbage(3))
-    for case in (dense, sparse):
-        for way in case.ways():
-            case.run(out=out, **way)
-    assert all((buffer[::2] == 7).all() for buffer in buffers)
+from support import NAN, check_refused, ints
 
 
 def good_arguments(op):

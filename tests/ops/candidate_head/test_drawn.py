@@ -2,9 +2,9 @@
 
 import torch
 
+from drawing import drawn
 from head_support import FORMS, integer_head, random_head
 from host_calls import run_on
-from properties.drawing import drawn
 from samebits import reference
 from support import assert_same_bits
 

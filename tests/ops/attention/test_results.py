@@ -156,9 +156,8 @@ def test_rows_that_no_sequence_owns_give_zeros(device, dtype):
     assert (no_sequences == 0).all()
 
 
-def test_grid_limits(device):
-    v = torch.randn(65536, 1, 1, 8).bfloat16()
-    assert_same_bits(samebits.attention(v, v, v, ints([1] * len(v))), v)
+def test_no_sequences_no_rows_and_no_keys(device):
+    v = torch.randn(2, 1, 1, 8).bfloat16()
     assert samebits.attention(v[:0], v[:0], v[:0], ints([])).shape == (0, 1, 1, 8)
     assert samebits.attention(v[:2, :, :0], v[:2], v[:2]).shape == (2, 1, 0, 8)
     assert (samebits.attention(v[:2], v[:2, :, :0], v[:2, :, :0]) == 0).all()

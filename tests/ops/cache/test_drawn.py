@@ -3,9 +3,9 @@
 import torch
 
 from attention_cases import FLOAT8
+from drawing import drawn
 from host_calls import run_on, unwritten
 from mla_cases import FORMATS, empty_cache
-from properties.drawing import drawn
 from samebits import reference
 from support import assert_same_bits, ints
 

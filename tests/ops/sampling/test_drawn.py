@@ -3,8 +3,8 @@
 import torch
 
 import samebits
+from drawing import drawn
 from host_calls import run_on, unwritten
-from properties.drawing import drawn
 from samebits import reference
 from support import INF, NAN, assert_same_bits
 

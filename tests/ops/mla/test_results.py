@@ -241,11 +241,3 @@ def test_offsets_past_32_bits(device):
     assert (samebits.mla_attention(q, cache, ints([1]), scale=1.0, block_table=table) == 3).all()
     assert (samebits.mla_attention(q, cache, scale=1.0, indices=table[None] * 64) == 3).all()
     assert (bits(cache[0]) == 0x7F).all()
-
-
-def test_65536_sequences(device):
-    cache = torch.randn(65536, 1, 256).half()
-    out = samebits.mla_attention(
-        torch.zeros(1, 1, 1, 256).half().expand(65536, 1, 1, 256), cache, scale=1.0, value_dim=256
-    )
-    assert (out[:, 0] == cache).all()

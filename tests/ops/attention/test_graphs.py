@@ -1,8 +1,7 @@
-"""Graph capture, streams, workspaces and torch.compile."""
+"""Attention under graph capture, on streams and with workspaces."""
 
 import pytest
 import torch
-from torch._inductor.utils import run_and_get_code
 
 import samebits
 from attention_cases import random_case
@@ -94,25 +93,3 @@ def test_a_kernel_that_starts_early_sees_what_the_one_in_front_wrote(cuda, sched
         case.q.fill_(NAN)
         graph.replay()
         assert_same_bits(out, want)
-
-
-def test_compile_needs_no_break_no_recompile_and_no_copy_of_the_cache(device):
-    def step(q, k, v, k_cache, v_cache, position):
-        samebits.kv_write(k_cache, v_cache, k, v, position)
-        return samebits.attention(q, k_cache, v_cache, position + 1)
-
-    torch.compiler.reset()
-    compiled = torch.compile(step, fullgraph=True)
-    eager_cache, cache = ([torch.zeros(1, 2, 4096, 64) for _ in "kv"] for _ in range(2))
-    for position in range(20):
-        rows = torch.randn(1, 4, 1, 64), torch.randn(1, 2, 1, 64), torch.randn(1, 2, 1, 64)
-        arguments = (*rows, *cache, ints([position]))
-        if position == 0:
-            got, [code] = run_and_get_code(compiled, *arguments)
-            assert "samebits.kv_write" in code
-            assert not [line for line in code.splitlines() if "empty_strided" in line and "4096" in line]
-        else:
-            with torch.compiler.set_stance("fail_on_recompile"):
-                got = compiled(*arguments)
-        assert_same_bits(got, step(*rows, *eager_cache, ints([position])))
-    assert_same_bits(cache, eager_cache)

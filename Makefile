@@ -5,6 +5,8 @@ TORCH ?= torch>=2.10
 # A second torch, under which install-matrix runs its wheel again.
 OTHER_TORCH ?=
 PYTEST_ARGS ?=
+# One family of ops, such as attention, for test and quick.
+FAMILY ?=
 # Some of memcheck, racecheck, initcheck and synccheck, for sanitize-gpu. None means all.
 SANITIZER_TOOLS ?=
 
@@ -12,7 +14,7 @@ BIN := .venv/bin
 NATIVE := $(shell find csrc -type f)
 FORMATTED := $(NATIVE) $(wildcard examples/cpp/*.cpp)
 
-.PHONY: build demo test cpp-example install-matrix sanitize sanitize-gpu lint format clean
+.PHONY: build demo test quick cpp-example install-matrix sanitize sanitize-gpu lint format clean
 
 $(BIN)/.tools:
 	$(PYTHON) -m venv .venv
@@ -27,10 +29,15 @@ $(BIN)/.installed: $(BIN)/.tools $(NATIVE) CMakeLists.txt $(wildcard cmake/*) se
 build: $(BIN)/.installed
 
 demo: build
-	$(BIN)/samebits generate HuggingFaceTB/SmolLM2-135M-Instruct "Count from one to ten, twice." --draft ngram --check
+	$(BIN)/samebits generate HuggingFaceTB/SmolLM2-135M-Instruct "Correct the grammar: There is eight planets in the solar system: Mercury, Venus, Earth, Mars, Jupiter, Saturn, Uranus and Neptune." --draft ngram --check
 
 test: build
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest $(FAMILY:%=--family %) $(PYTEST_ARGS)
+
+# A process for each core, so each has one thread.
+quick: build
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE SAMEBITS_TEST_CASES=100 \
+	  $(BIN)/pytest -q -n auto --dist worksteal -m 'not slow and not real_model' $(FAMILY:%=--family %) $(PYTEST_ARGS)
 
 # Links the library that the Python package already holds, so only the example is compiled.
 cpp-example: export PATH := $(abspath $(BIN)):$(PATH)

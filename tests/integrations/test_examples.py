@@ -24,10 +24,19 @@ def printed_by(capsys, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.real_model
 def test_patched_generate(device, printed_by):
     lines = printed_by("patched_generate.py", REAL_MODEL, f"--device={device}", "--new-tokens=16", "--patched-only")
     assert lines == ["patched: of 4 texts, batching changed 0 and prompt lookup changed 0"]
+
+
+@pytest.mark.slow
+@pytest.mark.real_model
+def test_lm_eval_scores(device, printed_by):
+    pytest.importorskip("lm_eval")
+    lines = printed_by("lm_eval_scores.py", REAL_MODEL, f"--device={device}", "--patched-only")
+    assert lines == ["patched: the batch size changed 0 of 6 log-likelihoods and 0 of 3 texts"]
 
 
 def test_flash_interfaces(device, printed_by):
@@ -35,11 +44,13 @@ def test_flash_interfaces(device, printed_by):
     assert printed_by("flash_interfaces.py") == expected
 
 
+@pytest.mark.slow
 def test_compiled_step(device, printed_by):
     torch.compiler.reset()
     assert printed_by("compiled_step.py") == ["100 compiled steps have the bits of one eager prefill: True"]
 
 
+@pytest.mark.slow
 def test_sharded_attention():
     result = subprocess.run([sys.executable, EXAMPLES / "sharded_attention.py"], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

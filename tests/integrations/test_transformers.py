@@ -1,4 +1,4 @@
-"""transformers' own models and `generate`, with samebits' attention and after `patch`."""
+"""The logits of transformers' own models, with samebits' attention and after `patch`."""
 
 import copy
 import re
@@ -8,65 +8,12 @@ import pytest
 import torch
 import transformers
 
-from samebits.integrations.transformers import patch, register, unpatch
+from patched_models import DENSE, MODELS, generated_logits, inference, logits_in_passes, model_on, step_logits  # noqa: F401
+from samebits.integrations.transformers import patch
 from support import assert_same_bits, capture
-from tiny_models import VOCAB, random_ids, tiny_model
+from tiny_models import VOCAB, random_ids
 
-_GEMMA = {"head_dim": 16, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
-DENSE = {
-    "llama": {},
-    "qwen3": {},
-    "mistral window": {"sliding_window": 70},
-    "qwen2 window": {},
-    "gemma2": {**_GEMMA, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 7},
-    "gemma3_text": _GEMMA,
-}
-MODELS = DENSE | {
-    "gpt_oss": {**_GEMMA, "num_local_experts": 3, "num_experts_per_tok": 2, "experts_implementation": "eager"},
-    "gpt2": {"bos_token_id": 0},
-}
 LENGTHS = (150, 2, 83)  # across tiles and past the windows, with padding that is no multiple of a tile
-
-
-@pytest.fixture(autouse=True)
-def _inference():
-    register()
-    with torch.no_grad():
-        yield
-
-
-def model_on(device, family="llama", attention="eager", **changes):
-    model = tiny_model(family, **MODELS.get(family, {}) | changes).to(device)
-    model.set_attn_implementation(attention)
-    return model
-
-
-def left_padded(prompts):
-    width = max(map(len, prompts))
-    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
-    return {"input_ids": ids, "attention_mask": (torch.arange(width).flip(0) < lengths_of(prompts)).long()}
-
-
-def lengths_of(prompts):
-    return torch.tensor([len(prompt) for prompt in prompts])[:, None]
-
-
-def generated_logits(model, prompts, steps=6, **options):
-    """[B, steps, vocab], as `generate` saw them."""
-    result = model.generate(
-        **left_padded(prompts), max_new_tokens=steps, do_sample=False, pad_token_id=0, output_logits=True,
-        return_dict_in_generate=True, disable_compile=True, **options,
-    )  # fmt: skip
-    return torch.stack(result.logits, 1)[:, :steps]
-
-
-def step_logits(model, ids, cache, mask=None):
-    return model(ids, mask, None, cache).logits  # by position, since the cache's keyword depends on the version
-
-
-def logits_in_passes(model, ids, counts, cache=None):
-    cache = cache or transformers.DynamicCache(config=model.config)
-    return torch.cat([step_logits(model, part, cache) for part in ids.split(counts, 1)], 1)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -111,15 +58,8 @@ def test_prompt_lookup_keeps_the_bits(device, family):
     patch(model)
     want, rows = generated_logits(model, prompts, 12), []
     model.lm_head.register_forward_hook(lambda _, inputs, __: rows.append(inputs[0].shape[1]))
-    assert_same_bits(generated_logits(model, prompts, 12, prompt_lookup_num_tokens=4), want)
+    assert_same_bits(generated_logits(model, prompts, 12, prompt_lookup_num_tokens=4, eos_token_id=VOCAB), want)
     assert 5 in rows, "no whole draft was verified"
-
-
-def test_a_short_prompt_beside_a_long_one(device):
-    model, prompts = model_on(device), [[5, 6], [1, 2, 3, 4, 5]]
-    patch(model)
-    assert left_padded(prompts)["input_ids"].tolist() == [[0, 0, 0, 5, 6], [1, 2, 3, 4, 5]]
-    assert_same_bits(generated_logits(model, prompts), torch.cat([generated_logits(model, [one]) for one in prompts]))
 
 
 @pytest.mark.parametrize("family", ["llama", "bert", "bart"])
@@ -171,77 +111,7 @@ def test_training_is_refused(device):
         model.eval()(ids)
 
 
-def test_a_model_with_attention_of_its_own_is_refused():
-    config = transformers.BloomConfig(vocab_size=VOCAB, hidden_size=16, n_layer=1, n_head=2)
-    with pytest.raises(ValueError, match="BloomForCausalLM computes attention itself"):
-        patch(transformers.BloomForCausalLM(config))
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="samebits")
-    with pytest.raises(ValueError, match="bloom, which computes attention itself"):
-        model(torch.tensor([[1, 2]]))
-
-
-def test_unpatch_restores_the_model_and_its_copies(device):
-    model, ids = model_on(device, attention="sdpa"), torch.tensor([random_ids(20)])
-    before, names = model(ids).logits, list(model.state_dict())
-    patch(model)
-    assert patch(model) == []
-    twin, patched = copy.deepcopy(model), model(ids).logits
-    assert not torch.equal(patched, before)
-    assert list(model.state_dict()) == names
-
-    model.lm_head.weight *= 2
-    assert_same_bits((model(ids).logits, twin(ids).logits), (2 * patched, patched))
-    for each in (model, twin, twin):
-        unpatch(each)
-        assert each.config._attn_implementation == "sdpa"
-    assert_same_bits((model(ids).logits, twin(ids).logits), (2 * before, before))
-
-
-@pytest.mark.parametrize(
-    ("family", "changes", "some_names", "warning"),
-    [
-        ("gpt_oss", {}, {"model.layers.1.mlp.router"}, "GptOssExperts (model.layers.0.mlp.experts and 1 more)"),
-        ("gpt2", {}, {"transformer.ln_f"}, "Conv1D (transformer.h.0.attn.c_attn and 7 more)"),
-        ("cohere", {}, {"model.norm"}, "CohereLayerNorm"),  # with an RMS norm's attributes
-        (
-            "llama",
-            {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
-            {"model.rotary_emb"},
-            "LlamaRotaryEmbedding (model.rotary_emb)",
-        ),
-    ],
-    ids=["experts", "Conv1D", "layer norm", "dynamic rope"],
-)
-def test_patch_names_what_it_leaves(device, family, changes, some_names, warning):
-    model, ids = model_on(device, family, **changes), torch.tensor([random_ids(20)])
-    want = model(ids).logits
-    with pytest.warns(UserWarning, match=re.escape(warning)):
-        assert some_names <= set(patch(model))
-    torch.testing.assert_close(model(ids).logits, want, atol=2e-4, rtol=0)
-
-
-def test_patch_leaves_a_forward_that_is_not_the_usual_one():
-    class Doubled(torch.nn.Linear):
-        def forward(self, x):
-            return 2 * super().forward(x)
-
-    model = model_on("cpu")
-    model.lm_head = Doubled(96, VOCAB)
-    wrapper = model.model.norm.forward = lambda x: x
-    with pytest.warns(UserWarning, match="Doubled"):
-        assert patch(model) == ["model.norm", "lm_head"]
-    unpatch(model)
-    assert model.model.norm.forward is wrapper
-
-
-def test_float32_norms_in_a_16_bit_model(device):
-    model, ids = model_on(device, "gemma2").half(), torch.tensor([random_ids(20)])
-    patch(model)
-    want = model(ids).logits
-    model.model.norm.float()
-    torch.testing.assert_close(model(ids).logits, want, atol=2e-2, rtol=0)
-
-
+@pytest.mark.slow
 def test_a_patched_model_compiles_whole(device):
     model, ids = model_on(device, "gemma2"), torch.tensor([random_ids(7)] * 2)
     patch(model)
@@ -256,6 +126,7 @@ def test_a_patched_model_compiles_whole(device):
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_refuses_a_gap_too():
     torch.compiler.reset()
     compiled = torch.compile(

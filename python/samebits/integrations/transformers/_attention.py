@@ -3,10 +3,13 @@
 from typing import Any
 
 import torch
+import transformers
+from packaging.version import Version
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from samebits.integrations.transformers._mask import ADVICE, KeySpans, make_mask
+from samebits.integrations.transformers._layers import autocast
+from samebits.integrations.transformers._mask import ADVICE, KeySpans, make_mask, require
 from samebits.ops.attention import attention
 
 NAME = "samebits"
@@ -32,6 +35,9 @@ def _visible_keys(module: torch.nn.Module, q: Tensor, k: Tensor, mask: Any, opti
     if mask is not None:
         key_starts, seq_lens, causal, window = KeySpans.unpack(mask, q.shape[0])
         seq_lens = seq_lens if causal else seq_lens.clamp(max=k.shape[2])
+        if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:  # Llama 4, which counts slots
+            unscaled = (key_starts == 0) | (seq_lens < getattr(module, "floor_scale", 0))
+            require(unscaled.all(), "cannot keep left padding out of attn_temperature_tuning in rows this long")
         return {"key_starts": key_starts, "seq_lens": seq_lens, "causal": causal, "window": window}
 
     # Layers that make no mask, such as a vision tower's, say what they are.
@@ -57,9 +63,15 @@ def attention_forward(
     """transformers' attention interface: `query [B, Hq, n, D]` in, and `[B, n, Hq, D]` out."""
     _refuse_unsupported(dropout, options)
     visible = _visible_keys(module, query, key, attention_mask, options)
+    query, key, value = autocast(query), autocast(key), autocast(value)
     out = torch.empty_like(query.transpose(1, 2), memory_format=torch.contiguous_format)
     attention(query, key, value, scale=scaling, softcap=softcap, sinks=s_aux, out=out.transpose(1, 2), **visible)
     return out, None
+
+
+def add_to_interfaces() -> None:
+    AttentionInterface.register(NAME, attention_forward)
+    AttentionMaskInterface.register(NAME, make_mask)
 
 
 def register() -> None:
@@ -67,5 +79,6 @@ def register() -> None:
 
     This swaps attention alone. For logits that do not depend on batching or drafting, use `patch`.
     """
-    AttentionInterface.register(NAME, attention_forward)
-    AttentionMaskInterface.register(NAME, make_mask)
+    if Version(transformers.__version__).release < (5, 4):
+        raise ImportError(f"samebits needs transformers 5.4 or later, and this is {transformers.__version__}")
+    add_to_interfaces()

@@ -10,24 +10,35 @@ from torch import Tensor, nn
 
 from samebits import reference
 from samebits.integrations._layout import dense_rows
+from samebits.integrations.transformers._positions import fixed_rope_length, is_rotary, rotary
 from samebits.ops.linear import linear
 from samebits.ops.rows import rmsnorm
 
 _ACTIVATIONS = (nn.GELU, nn.Hardswish, nn.LeakyReLU, nn.Mish, nn.ReLU, nn.ReLU6, nn.Sigmoid, nn.SiLU, nn.Tanh)
 
 
-class Forward(partial[Tensor]):
-    """A function bound to its module. The type marks it as ours, in a copy of the model too."""
+class StandIn(partial[Any]):
+    """A function bound to its module, in place of a method. The type marks it as ours, in a copy of the model too."""
 
 
-def _linear(module: nn.Linear, x: Tensor) -> Tensor:
-    return linear(dense_rows(x), module.weight, module.bias)
+def autocast(tensor: Tensor) -> Tensor:
+    """The tensor in autocast's dtype where that is on, as torch's own linear and attention would take it."""
+    device = tensor.device.type
+    is_on = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
+    return tensor.to(torch.get_autocast_dtype(device)) if is_on else tensor
+
+
+def _linear(module: nn.Linear, input: Tensor) -> Tensor:
+    bias = None if module.bias is None else autocast(module.bias)
+    return linear(dense_rows(autocast(input)), autocast(module.weight), bias)
 
 
 def _rmsnorm(module: Any, eps: float, weight_offset: float, x: Tensor) -> Tensor:
+    weight = getattr(module, "weight", None)
+    weight = x.new_ones(x.shape[-1]) if weight is None else weight
     # Some models keep their norms in float32, beside 16-bit activations.
-    dtype = torch.promote_types(x.dtype, module.weight.dtype)
-    return rmsnorm(dense_rows(x).to(dtype), module.weight.to(dtype), eps, weight_offset=weight_offset).to(x.dtype)
+    dtype = torch.promote_types(x.dtype, weight.dtype)
+    return rmsnorm(dense_rows(x).to(dtype), weight.to(dtype), eps, weight_offset=weight_offset).to(x.dtype)
 
 
 def _activation(module: nn.Module, x: Tensor) -> Tensor:
@@ -44,7 +55,10 @@ def _weight_offset(module: nn.Module, width: int, eps: float) -> float | None:
     x, weight = (torch.randn(shape, generator=generator, device="cpu") for shape in ((2, 3, width), (width,)))
     x[0] *= eps**0.5  # where it matters how eps comes in
     twin = copy.copy(module)
-    twin._parameters = {"weight": nn.Parameter(weight, requires_grad=False)}
+    if getattr(module, "weight", None) is None:
+        weight.fill_(1)
+    else:
+        twin._parameters = module._parameters | {"weight": nn.Parameter(weight, requires_grad=False)}
     try:
         got = twin.forward(x)
         for offset in (0.0, 1.0):
@@ -55,26 +69,29 @@ def _weight_offset(module: nn.Module, width: int, eps: float) -> float | None:
     return None
 
 
-def _norm_forward(module: nn.Module) -> Forward | None:
-    parameters = dict(module.named_parameters())
+def _norm_forward(module: nn.Module) -> StandIn | None:
+    shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
+    shape = shapes.pop("weight", (16,))  # a norm without a weight takes any width
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     takes_one_tensor = type(module).forward.__code__.co_argcount == 2
-    if list(parameters) != ["weight"] or parameters["weight"].ndim != 1 or eps is None or not takes_one_tensor:
+    if shapes or len(shape) != 1 or next(module.buffers(), None) is not None or eps is None or not takes_one_tensor:
         return None
-    offset = _weight_offset(module, len(parameters["weight"]), eps)
-    return None if offset is None else Forward(_rmsnorm, module, eps, offset)
+    offset = _weight_offset(module, shape[0], eps)
+    return None if offset is None else StandIn(_rmsnorm, module, eps, offset)
 
 
-def replacement(module: nn.Module) -> Forward | None:
+def replacement(module: nn.Module) -> StandIn | None:
     """A forward with this module's meaning whose bits depend on a row alone, if we have one."""
     kind = type(module)
     own = list(module.parameters(recurse=False))
     if "forward" in vars(module) or any(type(parameter) is not nn.Parameter for parameter in own):
         return None  # wrapped by another library, quantised or sharded
     if isinstance(module, nn.Linear):
-        return Forward(_linear, module) if kind.forward is nn.Linear.forward else None
+        return StandIn(_linear, module) if kind.forward is nn.Linear.forward else None
+    if is_rotary(module):
+        return None if own else StandIn(rotary, module, fixed_rope_length(module))
     if not own and (kind in _ACTIVATIONS or kind.__module__ == "transformers.activations"):
-        return Forward(_activation, module)
+        return StandIn(_activation, module)
     return _norm_forward(module) if "Norm" in kind.__name__ else None
 
 
@@ -82,9 +99,11 @@ def is_harmless(module: nn.Module) -> bool:
     """Whether a module's own code, its children apart, is known to treat each row alone."""
     if isinstance(module, nn.Embedding | nn.Dropout | nn.Identity | nn.ModuleList | nn.ModuleDict):
         return True
-    if type(module).__name__.endswith("RotaryEmbedding"):
-        # These two choose their frequencies by the call's last position. A model may have a type per kind of layer.
-        rope_types = str(getattr(module, "rope_type", ""))
-        return "dynamic" not in rope_types and "longrope" not in rope_types
+    if isinstance(module, nn.ParameterDict | nn.ParameterList):
+        return len(module) == 0
+    if type(module).__name__ == "Func" and type(module).__module__.startswith("kernels."):
+        return True  # the kernels package's wrapper of the function that applies rope
+    if is_rotary(module):
+        return fixed_rope_length(module) is None
     has_children = next(module.children(), None) is not None
     return has_children and all(name == "sinks" for name, _ in module.named_parameters(recurse=False))

@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-ADVICE = "use another attn_implementation for this call"
+ADVICE = "for this call, unpatch the model or use another attn_implementation"
+NOT_PLAIN = (
+    "takes causal, sliding causal and full masks, and this one is none of them "
+    "(packed sequences, chunks, or tokens that see ahead)"
+)
 _ROWS_AT_ONCE = 1024  # bounds the memory that comparing two masks takes
 _NO_END = 2**31 - 1
 
@@ -39,7 +43,7 @@ class KeySpans(NamedTuple):
         return KeySpans(mask[:-1, 0, 0, 0], mask[:-1, 0, 0, 1], kind > 1, kind - 2 if kind > 2 else None)
 
 
-def _require(holds: Tensor, problem: str) -> None:
+def require(holds: Tensor, problem: str) -> None:
     """Waits for the device where it may. In a graph, the check is an assertion that runs on the device."""
     message = f"samebits attention {problem}; {ADVICE}"
     if torch.compiler.is_compiling() or (holds.is_cuda and torch.cuda.is_current_stream_capturing()):
@@ -60,12 +64,18 @@ def _token_runs(padding: Tensor) -> tuple[Tensor, Tensor]:
     starts = (padding.cumsum(1) == 0).sum(1)
     stops = starts + padding.sum(1)
     places = torch.arange(padding.shape[1], device=padding.device)
-    _require(~(padding & (places >= stops[:, None])).any(), "cannot skip padding between a sequence's tokens")
+    require(~(padding & (places >= stops[:, None])).any(), "cannot skip padding between a sequence's tokens")
     return starts, stops
 
 
-def _require_plain_pattern(q_length: int, q_offset: int | Tensor, window: int | None, **request: Any) -> None:
-    """Evaluates a mask function that we do not know, and compares it with a causal mask of this window."""
+def _require_plain_pattern(
+    q_length: int, q_offset: int | Tensor, window: int | None, runs: tuple[Tensor, Tensor], **request: Any
+) -> None:
+    """Evaluates a mask function that we do not know, and compares it with a causal mask of this window.
+
+    Only the tokens count, which lie within `runs`. What padding sees, or is seen by, makes no difference.
+    """
+    starts, stops = (bound[:, None, None, None] for bound in runs)
     device = request["device"]
     keys = torch.arange(request["kv_length"], device=device) + request["kv_offset"]
     if torch.compiler.is_compiling():
@@ -75,13 +85,10 @@ def _require_plain_pattern(q_length: int, q_offset: int | Tensor, window: int | 
     for first, count in pieces:
         offset: Any = q_offset + first
         asked = masking_utils.sdpa_mask(q_length=count, q_offset=offset, allow_is_causal_skip=False, **request)
-        behind = (torch.arange(count, device=device) + offset)[:, None] - keys
+        queries = (torch.arange(count, device=device) + offset)[:, None]
+        behind, is_padding = queries - keys, (queries < starts) | (queries >= stops) | (keys < starts) | (keys >= stops)
         plain = behind >= 0 if window is None else (behind >= 0) & (behind < window)
-        _require(
-            (plain == asked).all(),
-            "takes causal, sliding causal and full masks, and this one is none of them "
-            "(packed sequences, chunks, or tokens that see ahead)",
-        )
+        require(((plain == asked) | is_padding).all(), NOT_PLAIN)
 
 
 def make_mask(
@@ -102,22 +109,23 @@ def make_mask(
     if not torch.compiler.is_compiling():
         _require_attention_interface(config)
     causal = mask_function is not masking_utils.bidirectional_mask_function
+    starts = torch.zeros(batch_size, dtype=torch.int64, device=device)
+    # A static cache is about to increment q_offset in place, so the live length is taken now.
+    stops = starts + (q_offset + q_length if causal else _NO_END)
+    token_stops = starts + _NO_END
+    if attention_mask is not None:
+        starts, token_stops = _token_runs(attention_mask[:, : kv_offset + kv_length].bool().expand(batch_size, -1))
+        if causal:  # which already hides trailing padding from every token
+            require((stops <= attention_mask.shape[1]).all(), "needs an attention_mask that covers the cached tokens")
+        else:
+            stops = token_stops
+
     window = None
     if causal and mask_function is not masking_utils.causal_mask_function:
         window = local_size
         _require_plain_pattern(
-            q_length, q_offset, window, batch_size=batch_size, kv_length=kv_length, kv_offset=kv_offset,
-            mask_function=mask_function, use_vmap=use_vmap, device=device,
+            q_length, q_offset, window, (starts, token_stops), batch_size=batch_size, kv_length=kv_length,
+            kv_offset=kv_offset, mask_function=mask_function, use_vmap=use_vmap, device=device,
         )  # fmt: skip
-
-    starts = torch.zeros(batch_size, dtype=torch.int64, device=device)
-    # A static cache is about to increment q_offset in place, so the live length is taken now.
-    stops = starts + (q_offset + q_length if causal else _NO_END)
-    if attention_mask is not None:
-        starts, token_stops = _token_runs(attention_mask[:, : kv_offset + kv_length].bool().expand(batch_size, -1))
-        if causal:  # which already hides trailing padding from every token
-            _require((stops <= attention_mask.shape[1]).all(), "needs an attention_mask that covers the cached tokens")
-        else:
-            stops = token_stops
     # A start below zero keeps a sliding layer's tiles where they were before it dropped its oldest keys.
     return KeySpans(starts - kv_offset, stops - kv_offset, causal, window).pack()

@@ -5,6 +5,7 @@
 #include "samebits/attention.h"
 #include "samebits/candidate_head.h"
 #include "samebits/device.h"
+#include "samebits/linear.h"
 #include "samebits/mla.h"
 #include "samebits/order_version.h"
 
@@ -106,6 +107,33 @@ void bind_mla(py::module_& module) {
              });
 }
 
+LinearProblem linear_problem(int64_t rows, int64_t outputs, int64_t inputs, const std::string& dtype,
+                             MaybeText quantize, bool aligned) {
+  if (quantize && *quantize != "int4" && *quantize != "float8")
+    throw py::value_error("plan_linear: quantize needs to be int4 or float8, got " + *quantize);
+  const WeightFormat format = !quantize             ? WeightFormat::kDense
+                              : *quantize == "int4" ? WeightFormat::kInt4
+                                                    : WeightFormat::kFloat8;
+  return {rows, outputs, inputs, dtype_named(dtype), format, aligned};
+}
+
+void bind_linear(py::module_& module) {
+  py::class_<LinearProblem>(module, "LinearProblem").def(py::init(&linear_problem));
+  py::class_<LinearPlan>(module, "LinearPlan", "How linear would run a call, and what it would cost.")
+      .def_readonly("kernel", &LinearPlan::kernel)
+      .def_readonly("schedule", &LinearPlan::schedule)
+      .def_readonly("tile_rows", &LinearPlan::tile_rows)
+      .def_readonly("tile_outputs", &LinearPlan::tile_outputs)
+      .def_readonly("split", &LinearPlan::split)
+      .def_readonly("blocks", &LinearPlan::blocks)
+      .def_readonly("flops", &LinearPlan::flops)
+      .def_readonly("bytes_moved", &LinearPlan::bytes_moved)
+      .def_readonly("estimated_us", &LinearPlan::estimated_us)
+      .def("__repr__", &repr_from_properties);
+  module.def("plan_linear", &plan_linear);
+  module.def("linear_schedules", &linear_schedules);
+}
+
 void bind_candidate_head(py::module_& module) {
   py::class_<CandidateHeadBucket>(module, "CandidateHeadBucket", "How a pass of up to `rows` rows would run.")
       .def_readonly("rows", &CandidateHeadBucket::rows)
@@ -151,5 +179,6 @@ PYBIND11_MODULE(_host, module) {
   samebits::binding::bind_device(module);
   samebits::binding::bind_attention(module);
   samebits::binding::bind_mla(module);
+  samebits::binding::bind_linear(module);
   samebits::binding::bind_candidate_head(module);
 }

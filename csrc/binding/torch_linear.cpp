@@ -1,4 +1,4 @@
-// torch.ops.samebits.linear.
+// torch.ops.samebits.linear and quantized_linear.
 #include "binding/torch_bridge.h"
 #include "samebits/linear.h"
 
@@ -6,12 +6,22 @@ namespace samebits::binding {
 namespace {
 
 void linear(TorchTensor out, TorchTensor x, TorchTensor weight, MaybeTensor bias, bool constant_weight,
-            MaybeTensor next_weight) {
-  samebits::linear(TorchContext(x), view(out), view(x), view(weight), view(bias), constant_weight, view(next_weight));
+            MaybeTensor next_weight, MaybeText schedule) {
+  samebits::linear(TorchContext(x), view(out), view(x), view(weight), view(bias), constant_weight, view(next_weight),
+                   schedule);
 }
 SAMEBITS_TORCH_OP(linear,
                   "(Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias=None, bool constant_weight=False, "
-                  "Tensor? next_weight=None) -> ()")
+                  "Tensor? next_weight=None, str? schedule=None) -> ()")
+
+void quantized_linear(TorchTensor out, TorchTensor x, TorchTensor codes, TorchTensor scales, MaybeTensor bias,
+                      bool constant_weight, MaybeText schedule) {
+  samebits::quantized_linear(TorchContext(x), view(out), view(x), view(codes), view(scales), view(bias),
+                             constant_weight, schedule);
+}
+SAMEBITS_TORCH_OP(quantized_linear,
+                  "(Tensor(a!) out, Tensor x, Tensor codes, Tensor scales, Tensor? bias=None, "
+                  "bool constant_weight=False, str? schedule=None) -> ()")
 
 }  // namespace
 }  // namespace samebits::binding

@@ -3,16 +3,17 @@
 from importlib.metadata import PackageNotFoundError, version
 
 from samebits import reference
-from samebits._host import ORDER_VERSION, AttentionPlan, CandidateHeadBucket, CandidateHeadPlan, DeviceFacts
+from samebits._host import ORDER_VERSION, AttentionPlan, CandidateHeadBucket, CandidateHeadPlan, DeviceFacts, LinearPlan
 from samebits.decoder import Decoder, Drafter, Generation
 from samebits.factors import CandidateHead, Factors, Recall, factorize, fit_factors, measure_recall
 from samebits.ops.attention import attention, merge_attention, plan_attention
 from samebits.ops.cache import kv_accept, kv_write, rope_kv_write
 from samebits.ops.candidate_head import candidate_head, plan_candidate_head
 from samebits.ops.device import built_architectures, cpu_isa, device_facts
-from samebits.ops.linear import linear
+from samebits.ops.linear import linear, linear_schedules, plan_linear, quantized_linear
 from samebits.ops.mla import mla_attention, mla_write, plan_mla_attention
 from samebits.ops.quantize import quantize_up
+from samebits.ops.quantized_weight import QuantizedWeight
 from samebits.ops.rows import add_rmsnorm, embed, gated_silu, rmsnorm, rope
 from samebits.ops.sampling import RowPick, log_probs, sample, select
 
@@ -32,6 +33,8 @@ __all__ = [
     "Drafter",
     "Factors",
     "Generation",
+    "LinearPlan",
+    "QuantizedWeight",
     "Recall",
     "RowPick",
     "add_rmsnorm",
@@ -47,6 +50,7 @@ __all__ = [
     "kv_accept",
     "kv_write",
     "linear",
+    "linear_schedules",
     "log_probs",
     "measure_recall",
     "merge_attention",
@@ -54,8 +58,10 @@ __all__ = [
     "mla_write",
     "plan_attention",
     "plan_candidate_head",
+    "plan_linear",
     "plan_mla_attention",
     "quantize_up",
+    "quantized_linear",
     "reference",
     "rmsnorm",
     "rope",

@@ -34,6 +34,22 @@ class AttentionPlan:
     bytes_moved: float
     estimated_us: float
 
+class LinearProblem:
+    def __init__(
+        self, rows: int, outputs: int, inputs: int, dtype: str, quantize: str | None, aligned: bool, /
+    ) -> None: ...
+
+class LinearPlan:
+    kernel: str
+    schedule: str
+    tile_rows: int
+    tile_outputs: int
+    split: int
+    blocks: int
+    flops: float
+    bytes_moved: float
+    estimated_us: float
+
 class CandidateHeadBucket:
     rows: int
     blocks: int
@@ -105,6 +121,8 @@ def plan_mla_attention(
     kernel: str | None,
     /,
 ) -> AttentionPlan: ...
+def plan_linear(problem: LinearProblem, facts: DeviceFacts, schedule: str | None, /) -> LinearPlan: ...
+def linear_schedules(problem: LinearProblem, facts: DeviceFacts, /) -> list[str]: ...
 def plan_candidate_head(
     facts: DeviceFacts,
     max_rows: int,

@@ -11,6 +11,10 @@ SAMEBITS_DEVICE void sync_threads(int id) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
 }
 
+SAMEBITS_DEVICE void sync_threads(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 // sync_threads(), and whether any of them voted true.
 template <int kThreads>
 SAMEBITS_DEVICE bool any_of_threads(int id, bool vote) {

@@ -15,13 +15,40 @@ SAMEBITS_DEVICE void meet_cluster() {
 #endif
 }
 
-// Arrives at block `rank`'s copy of a barrier, if `wanted`. SM90 and later.
-SAMEBITS_DEVICE void arrive_in_block(MBarrier& barrier, int rank, bool wanted) {
+// meet_cluster(), without waiting for this thread's stores. It keeps a block's shared memory there for its readers.
+SAMEBITS_DEVICE void leave_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+// The rest, up to Mailbox, needs SM90 or later.
+
+// The place that `address` has in block `rank`'s shared memory.
+SAMEBITS_DEVICE uint32_t address_in_block(uint32_t address, int rank) {
+#if __CUDA_ARCH__ >= 900
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+#endif
+  return address;
+}
+
+SAMEBITS_DEVICE float4 load_from_cluster(uint32_t address) {
+  float4 v{};
+#if __CUDA_ARCH__ >= 900
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "r"(address)
+               : "memory");
+#endif
+  return v;
+}
+
+SAMEBITS_DEVICE void arrive_in_cluster(uint32_t barrier, bool wanted) {
 #if __CUDA_ARCH__ >= 900
   asm volatile(
-      "{ .reg .pred wanted; .reg .b32 there; setp.ne.b32 wanted, %2, 0; mapa.shared::cluster.u32 there, %0, %1; "
-      "@wanted mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(barrier.address()),
-      "r"(rank), "r"(static_cast<int>(wanted))
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %1, 0; @wanted mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(
+          barrier),
+      "r"(static_cast<int>(wanted))
       : "memory");
 #endif
 }
@@ -44,9 +71,8 @@ struct Mailbox {
       return;
     }
 #if __CUDA_ARCH__ >= 900
-    uint32_t target, counter;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(target) : "r"(shared_address(place)), "r"(rank));
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(counter) : "r"(barrier.address()), "r"(rank));
+    const uint32_t target = address_in_block(shared_address(place), rank),
+                   counter = address_in_block(barrier.address(), rank);
 #define SAMEBITS_SEND(type, operand)                                                                                \
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes." type " [%0], %1, [%2];" ::"r"(target), \
                operand, "r"(counter)                                                                                \

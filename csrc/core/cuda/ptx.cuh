@@ -17,6 +17,8 @@ inline constexpr unsigned kFullMask = 0xFFFFFFFF;
 SAMEBITS_DEVICE int lane_id() { return threadIdx.x % kWarp; }
 // The same, in a form that the compiler keeps in a register. It would read lane_id() afresh in a loop, for 50 cycles.
 SAMEBITS_DEVICE int kept_lane_id() { return __shfl_sync(kFullMask, lane_id(), lane_id()) % unsigned{kWarp}; }
+// `value`, which the compiler must then keep in a register and cannot work out afresh in every turn of a loop.
+SAMEBITS_DEVICE uint32_t kept(uint32_t value) { return __shfl_sync(kFullMask, value, lane_id()); }
 SAMEBITS_DEVICE int warp_id() { return threadIdx.x / kWarp; }
 SAMEBITS_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
@@ -132,6 +134,11 @@ SAMEBITS_DEVICE uint4 load_shared_16(uint32_t source) {
                : "r"(source)
                : "memory");
   return w;
+}
+SAMEBITS_DEVICE uint32_t load_shared_4(uint32_t source) {
+  uint32_t word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(source) : "memory");
+  return word;
 }
 SAMEBITS_DEVICE void store_shared_4(uint32_t target, uint32_t word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(target), "r"(word) : "memory");

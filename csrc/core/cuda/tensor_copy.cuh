@@ -72,16 +72,31 @@ SAMEBITS_DEVICE void copy_box(uint32_t target, MBarrier& barrier, uint64_t polic
                     "r"(page) : "memory");
 }
 
-// copy_box(), to the same place and barrier in each block of the cluster.
-template <int kBlocks>
-SAMEBITS_DEVICE void copy_box_to_cluster(uint32_t target, MBarrier& barrier, const CUtensorMap& map, int byte, int row,
-                                         int head, int page) {
+// copy_box() of a matrix, to the same place and barrier in each block of the cluster whose bit is set in `blocks`.
+SAMEBITS_DEVICE void multicast_box(uint32_t target, MBarrier& barrier, uint64_t policy, uint16_t blocks,
+                                   const CUtensorMap& map, int byte, int row) {
   SAMEBITS_SM90_ASM(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-      "[%0], [%1, {%4, %5, %6, %7}], [%2], %3;" ::"r"(target),
-      "l"(&map), "r"(barrier.address()), "h"(uint16_t{(1 << kBlocks) - 1}), "r"(byte), "r"(row), "r"(head),
-      "r"(page) : "memory");
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint "
+      "[%0], [%1, {%5, %6, 0, 0}], [%2], %3, %4;" ::"r"(target),
+      "l"(&map), "r"(barrier.address()), "h"(blocks), "l"(policy), "r"(byte), "r"(row) : "memory");
 }
+
+// Consecutive bytes. Both addresses and `bytes` are multiples of 16.
+SAMEBITS_DEVICE void copy_bytes(uint32_t target, MBarrier& barrier, uint64_t policy, const void* source, int bytes) {
+  SAMEBITS_SM90_ASM("cp.async.bulk." SAMEBITS_OWN_SHARED
+                    ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(target),
+                    "l"(source), "r"(bytes), "r"(barrier.address()), "l"(policy) : "memory");
+}
+
+// From shared memory to a box of a matrix, less what is out of range.
+SAMEBITS_DEVICE void store_box(const CUtensorMap& map, int byte, int row, uint32_t source) {
+  SAMEBITS_SM90_ASM(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, 0, 0}], [%1]; cp.async.bulk.commit_group;" ::
+          "l"(&map),
+      "r"(source), "r"(byte), "r"(row) : "memory");
+}
+// Waits until this thread's store_box() calls have read their sources.
+SAMEBITS_DEVICE void wait_for_box_sources() { SAMEBITS_SM90_ASM("cp.async.bulk.wait_group.read 0;" :: : "memory"); }
 
 // Fetches the description itself, for which the first copy would otherwise wait.
 SAMEBITS_DEVICE void prefetch_map(const CUtensorMap& map) { SAMEBITS_SM90_ASM("prefetch.tensormap [%0];" ::"l"(&map)); }

@@ -3,37 +3,110 @@
 #include "core/call.h"
 #include "core/tensor_views.h"
 #include "ops/linear/params.h"
+#include "ops/linear/plan.h"
 
 namespace samebits {
+namespace {
 
-void linear(const Context& context, const Tensor& out, const Tensor& x, const Tensor& weight,
-            const OptionalTensor& bias, bool constant_weight, const OptionalTensor& next_weight) {
-  constexpr int kMaxExtent = 1 << 28;  // byte offsets within a row fit an int
-  Call call("linear", context, "x", x);
-  call.input("x", x).floating().min_rank(1).dense_rows();
-  call.input("weight", weight).dtype(x.dtype).shape({Shape::kAny, x.size(-1)}).dense_rows();
-  call.input("bias", bias).dtype(x.dtype).shape({weight.size(0)}).dense_rows();
-  call.input("next_weight", next_weight).dtype(x.dtype).rank(2, "[N, K]").dense_rows();
-  call.output("out", out).dtype(x.dtype).shape(Shape(x).without_last().with_last(weight.size(0))).dense_rows();
-
+// All but the weights.
+LinearParams checked_operands(Call& call, const Tensor& out, const Tensor& x, const OptionalTensor& bias,
+                              int64_t outputs) {
+  call.input("bias", bias).dtype(x.dtype).shape({outputs}).dense_rows();
+  call.output("out", out).dtype(x.dtype).shape(Shape(x).without_last().with_last(outputs)).dense_rows();
   LinearParams p{};
   p.dtype = x.dtype;
   p.out = rows_of(out);
   p.x = rows_of(x);
-  p.weight = weight.data;
   p.bias = bias ? bias->data : nullptr;
+  p.rows = call.at_most("x's row count", row_count(x), kMaxLinearExtent);
+  p.outputs = call.at_most("weight's row count", outputs, kMaxLinearExtent);
+  p.inputs = call.at_most("x's width", x.size(-1), kMaxLinearExtent);
+  p.aligned = rows_are_whole_pieces(x);
+  p.out_aligned = rows_are_whole_pieces(out);
+  return p;
+}
+
+void plan_and_run(const char* op, const Call& call, LinearParams& p, const std::optional<std::string>& schedule) {
+  const LinearChoice choice =
+      choose_linear(op, {p.rows, p.outputs, p.inputs, p.dtype, p.format, p.aligned}, call.facts(), schedule);
+  p.kernel = choice.kernel;
+  p.tiling = choice.tiling;
+  call.run(p);
+}
+
+void require_contiguous(const Call& call, const char* name, const Tensor& t) {
+  const bool rows_touch = t.size(1) == 1 || t.stride(1) == t.size(2);
+  const bool tiles_touch = t.size(0) == 1 || t.stride(0) == t.size(1) * t.size(2);
+  call.require(t.numel() == 0 || (rows_touch && tiles_touch), name, " needs to be contiguous");
+}
+
+// The size of a group follows from their number. Where two sizes give the same number, they mean the same.
+PackedWeight checked_packing(Call& call, const LinearParams& p, const Tensor& codes, const Tensor& scales) {
+  const bool is_int4 = p.format == WeightFormat::kInt4;
+  const int tiles = ceil_div(p.outputs, kPackedTile), chunks = ceil_div(p.inputs, kInputChunk);
+  call.input("codes", codes)
+      .dtype({DType::kUInt8, DType::kFloat8E4M3})
+      .shape({tiles, chunks, block_bytes(p.format)})
+      .dense_rows()
+      .aligned(16);
+  call.input("scales", scales)
+      .dtype(is_int4 ? p.dtype : DType::kFloat32)
+      .shape_either({tiles, Shape::kAny, 64}, {tiles, Shape::kAny, is_int4 ? 128 : 4})
+      .dense_rows()
+      .aligned(16);
+  require_contiguous(call, "codes", codes);
+  require_contiguous(call, "scales", scales);
+
+  PackedWeight packed{static_cast<const char*>(codes.data),
+                      static_cast<const char*>(scales.data),
+                      tiles,
+                      chunks,
+                      0,
+                      0,
+                      static_cast<int>(scales.size(2)) * element_bytes(scales.dtype)};
+  for (const int shift : {0, 1, 2, 30}) {
+    packed.group_shift = shift;
+    packed.groups = ceil_div<int64_t>(2 * chunks, int64_t{1} << shift);
+    if ((is_int4 ? shift <= 2 : shift >= 2) && packed.groups == scales.size(1)) return packed;
+  }
+  call.fail("scales needs a record for each ", is_int4 ? "32, 64 or 128" : "128, or all,", " of the ",
+            int64_t{chunks} * kInputChunk, " stored inputs, got ", scales.size(1));
+}
+
+}  // namespace
+
+void linear(const Context& context, const Tensor& out, const Tensor& x, const Tensor& weight,
+            const OptionalTensor& bias, bool constant_weight, const OptionalTensor& next_weight,
+            const std::optional<std::string>& schedule) {
+  Call call("linear", context, "x", x);
+  call.input("x", x).floating().min_rank(1).dense_rows();
+  call.input("weight", weight).dtype(x.dtype).shape({Shape::kAny, x.size(-1)}).dense_rows();
+  call.input("next_weight", next_weight).dtype(x.dtype).rank(2, "[N, K]").dense_rows();
+  LinearParams p = checked_operands(call, out, x, bias, weight.size(0));
+  p.format = WeightFormat::kDense;
+  p.weight = weight.data;
   p.weight_stride = weight.stride(0);
-  p.rows = call.at_most("x's row count", row_count(x), kMaxExtent);
-  p.outputs = call.at_most("weight's row count", weight.size(0), kMaxExtent);
-  p.inputs = call.at_most("x's width", x.size(-1), kMaxExtent);
-  p.aligned = rows_are_whole_pieces(x) && rows_are_whole_pieces(weight);
+  p.aligned &= rows_are_whole_pieces(weight);
   p.constant_weight = constant_weight;
   if (next_weight && rows_are_whole_pieces(*next_weight)) {
     const int bytes = element_bytes(x.dtype);
     p.next = {static_cast<const char*>(next_weight->data), next_weight->size(0), bytes * next_weight->size(1),
               bytes * next_weight->stride(0)};
   }
-  call.run(p);
+  plan_and_run("linear", call, p, schedule);
+}
+
+void quantized_linear(const Context& context, const Tensor& out, const Tensor& x, const Tensor& codes,
+                      const Tensor& scales, const OptionalTensor& bias, bool constant_weight,
+                      const std::optional<std::string>& schedule) {
+  Call call("quantized_linear", context, "x", x);
+  call.input("x", x).dtype({DType::kFloat16, DType::kBFloat16}).min_rank(1).dense_rows();
+  call.require(out.rank == x.rank, "out needs x's ", x.rank, " dimensions, got ", out.rank);
+  LinearParams p = checked_operands(call, out, x, bias, out.size(-1));
+  p.format = codes.dtype == DType::kFloat8E4M3 ? WeightFormat::kFloat8 : WeightFormat::kInt4;
+  p.packed = checked_packing(call, p, codes, scales);
+  p.constant_weight = constant_weight;
+  plan_and_run("quantized_linear", call, p, schedule);
 }
 
 }  // namespace samebits

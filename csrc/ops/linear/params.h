@@ -2,6 +2,7 @@
 
 #include "core/backends.h"
 #include "core/views.h"
+#include "ops/linear/geometry.h"
 
 namespace samebits {
 
@@ -14,13 +15,18 @@ struct NextWeight {
 struct LinearParams {
   DType dtype;
   Rows out, x;
-  const void* weight;
-  const void* bias;  // may be null
+  WeightFormat format;
+  const void* weight;   // if dense
+  PackedWeight packed;  // if not
+  const void* bias;     // may be null
   int64_t weight_stride;
   int rows, outputs, inputs;
-  bool aligned;  // every row of x and of weight starts and ends on a multiple of 16 bytes
+  bool aligned;      // every row of x, and of a dense weight, starts and ends on a multiple of 16 bytes
+  bool out_aligned;  // and of out
   bool constant_weight;
   NextWeight next;
+  LinearKernel kernel;
+  WgmmaTiling tiling;
 
   template <class T>
   SAMEBITS_INLINE const T* weight_row(int output) const {

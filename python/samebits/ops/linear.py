@@ -1,4 +1,4 @@
-"""Matrix products: our kernel, and torch's for comparison."""
+"""Matrix products: our kernels and their planner, and torch's for comparison."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -6,7 +6,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from samebits.ops.library import ops, refuse_gradients
+from samebits import _host
+from samebits._host import DeviceFacts, LinearPlan
+from samebits.ops.device import DeviceLike, device_facts
+from samebits.ops.library import dtype_name, ops, refuse_gradients
+from samebits.ops.quantized_weight import QuantizedWeight, WeightFormat
 
 LinearMode = Literal["fixed", "rows", "gemm", "batched_gemv"]
 
@@ -36,15 +40,18 @@ def check_linear_mode(name: str, mode: str) -> None:
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | QuantizedWeight,
     bias: Tensor | None = None,
     *,
     mode: LinearMode = "fixed",
     constant_weight: bool = False,
     next_weight: Tensor | None = None,
+    schedule: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """`x [..., K] @ weight [N, K].T + bias [N]`, as `[..., N]`.
+
+    A `QuantizedWeight` gives the bits of its `dequantize()`.
 
     Args:
         mode: `"fixed"` is our kernel. The others call torch's matmul: `"rows"` once for each row, `"gemm"` once, and
@@ -52,13 +59,26 @@ def linear(
         constant_weight: your word that no earlier kernel on the stream is still writing `weight`, which lets the GPU
             start loading it before that kernel ends.
         next_weight: a matrix that a later call will read. The GPU may fetch part of it into L2 as this call ends,
-            while memory would be idle. It changes no result.
+            while memory would be idle. It changes no result, and a quantised product ignores it.
+        schedule: forces one of `linear_schedules`. It changes no bit.
     """
+    if isinstance(weight, QuantizedWeight):
+        if mode != "fixed":
+            raise ValueError(f"linear: a QuantizedWeight needs mode='fixed', got {mode!r}")
+        if x.dtype != weight.dtype or x.shape[-1:] != weight.shape[1:]:
+            raise RuntimeError(
+                f"linear: x needs the weight's dtype {dtype_name(weight.dtype)} and shape [..., {weight.shape[1]}], "
+                f"got {dtype_name(x.dtype)} and {list(x.shape)}"
+            )
+        return quantized_linear(
+            x, weight.codes, weight.scales, bias, outputs=weight.shape[0], constant_weight=constant_weight,
+            schedule=schedule, out=out,
+        )  # fmt: skip
     refuse_gradients("linear", x=x, weight=weight, bias=bias, next_weight=next_weight, out=out)
     if out is None:
         out = x.new_empty(size=(*x.shape[:-1], *weight.shape[:1]))
     if mode == "fixed":
-        ops.linear.default(out, x, weight, bias, constant_weight, next_weight)
+        ops.linear.default(out, x, weight, bias, constant_weight, next_weight, schedule)
         return out
 
     check_linear_mode("linear: mode", mode)
@@ -68,3 +88,60 @@ def linear(
     if out.shape[:-1] != x.shape[:-1]:
         raise RuntimeError(f"linear: out needs shape {[*x.shape[:-1], len(weight)]}, got {list(out.shape)}")
     return out.copy_(_TORCH_MODES[mode](rows, weight, bias).view(out.shape))
+
+
+def quantized_linear(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None = None,
+    *,
+    outputs: int,
+    constant_weight: bool = False,
+    schedule: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`linear` of `x [..., K]` and the packed tensors of a `QuantizedWeight` with `outputs` rows, as `[..., outputs]`."""
+    refuse_gradients("quantized_linear", x=x, codes=codes, scales=scales, bias=bias, out=out)
+    if out is None:
+        out = x.new_empty(size=(*x.shape[:-1], outputs))
+    elif out.shape[-1:] != (outputs,):
+        raise RuntimeError(f"quantized_linear: out needs shape {[*x.shape[:-1], outputs]}, got {list(out.shape)}")
+    ops.quantized_linear.default(out, x, codes, scales, bias, constant_weight, schedule)
+    return out
+
+
+def plan_linear(
+    rows: int,
+    outputs: int,
+    inputs: int,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    quantize: WeightFormat | None = None,
+    aligned: bool = True,
+    schedule: str | None = None,
+    device: DeviceLike | DeviceFacts = None,
+) -> LinearPlan:
+    """The plan that `linear` follows for these sizes. It launches nothing, and raises for a call that would be refused.
+
+    Args:
+        aligned: whether every row of `x`, and of a 16-bit weight, starts on a multiple of 16 bytes.
+        schedule: gives that schedule's plan, in place of the one with the least estimated time.
+    """
+    problem = _host.LinearProblem(rows, outputs, inputs, dtype_name(dtype), quantize, aligned)
+    return _host.plan_linear(problem, device_facts(device), schedule)
+
+
+def linear_schedules(
+    rows: int,
+    outputs: int,
+    inputs: int,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    quantize: WeightFormat | None = None,
+    aligned: bool = True,
+    device: DeviceLike | DeviceFacts = None,
+) -> list[str]:
+    """Every schedule that `plan_linear` weighs for these sizes. All give the same bits."""
+    problem = _host.LinearProblem(rows, outputs, inputs, dtype_name(dtype), quantize, aligned)
+    return _host.linear_schedules(problem, device_facts(device))

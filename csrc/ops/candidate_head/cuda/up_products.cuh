@@ -5,44 +5,18 @@
 // int8 values enter as they are; an int4 value is code * scale + offset, rounded once to the input's type.
 #pragma once
 
-#include "core/cuda/element.cuh"
+#include "core/cuda/small_integers.cuh"
 #include "ops/candidate_head/cuda/up_stream.cuh"
 
 namespace samebits::cuda {
 
-template <class T>
-using Pair = std::conditional_t<std::is_same_v<T, half>, half2, __nv_bfloat162>;
-
-// In both halves, the number whose last place is worth 1: a small integer in its low bits adds to it exactly.
-template <class T>
-inline constexpr uint32_t kAnchors = std::is_same_v<T, half> ? 0x64006400 : 0x43004300;
-
-// (bits & mask) | kAnchors, as one instruction: left to itself, the compiler makes two.
-template <class T>
-SAMEBITS_DEVICE uint32_t anchored(uint32_t bits, uint32_t mask) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(bits) : "r"(mask), "r"(kAnchors<T>));
-  return bits;
-}
-
-template <class T>
-SAMEBITS_DEVICE Pair<T> subtract_pairs(uint32_t a, uint32_t b) {
-  return __hsub2(bit_cast<Pair<T>>(a), bit_cast<Pair<T>>(b));
-}
-
-// Values 2 * pair and 2 * pair + 1 of the word's four, as their low seven bits less their sign bit's 128.
-template <class T>
-SAMEBITS_DEVICE uint32_t widen_int8_pair(uint32_t word, int pair) {
-  const uint32_t bytes = __byte_perm(word, 0, pair ? 0x4342 : 0x4140);
-  return bit_cast<uint32_t>(subtract_pairs<T>(anchored<T>(bytes, 0x007F007F), anchored<T>(bytes, 0x00800080)));
-}
-
 // Values 2 * pair and 2 * pair + 1 of the word's eight. `group` holds the scale, then the offset.
 template <class T>
 SAMEBITS_DEVICE uint32_t widen_int4_pair(uint32_t word, int pair, uint32_t group) {
-  const uint32_t codes = anchored<T>(__byte_perm(word, word >> 4, 0x0400 + 0x0101 * pair), 0x000F000F);
+  const Pair<T> codes = widen_nibbles<T>(__byte_perm(word, word >> 4, 0x0400 + 0x0101 * pair), kAnchors<T>);
   const Pair<T> both = bit_cast<Pair<T>>(group);
   const Pair<T> scale(both.x, both.x), offset(both.y, both.y);
-  return bit_cast<uint32_t>(__hfma2(subtract_pairs<T>(codes, kAnchors<T>), scale, offset));
+  return bit_cast<uint32_t>(__hfma2(codes, scale, offset));
 }
 
 // Pieces 2 * pair and 2 * pair + 1 of the warp's rows. Thread 4g + t gets word t of rows g and g + 8 of each.

@@ -4,6 +4,7 @@
 
 #include "core/cpu/matrix.h"
 #include "core/cpu/parallel.h"
+#include "samebits/error.h"
 
 namespace samebits::cpu {
 namespace {
@@ -30,6 +31,7 @@ void linear_block(const LinearParams& p, Span rows, Span outputs) {
 
 template <Isa isa>
 void launch(Backend<isa> backend, const LinearParams& p) {
+  if (p.format != WeightFormat::kDense) throw Error("quantized_linear: not built for the CPU");
   const double weights = 1.0 * p.outputs * p.inputs, work = weights * (p.rows + kElementWork);
   const int threads = threads_for(backend.context, work), row_blocks = ceil_div(p.rows, kRowBlock);
   // Every thread gets as many ranges, and each range is whole Vecs of outputs.

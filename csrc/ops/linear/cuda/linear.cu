@@ -1,15 +1,19 @@
-// Picks linear's kernel. The 16-bit kernels give the same bits, so the choice is free to follow the shape.
+// Starts the planned kernel, or for a layout that it cannot read the next best. In 16 bits, all give the same bits.
 #include "ops/linear/cuda/linear.cuh"
 
 namespace samebits::cuda {
 
 void launch(const Backend& backend, const LinearParams& p) {
-  if (p.dtype == DType::kFloat32) return launch_float32(backend, p);
-  if (backend.has_wgmma && (p.rows <= kFewRows ? launch_resident(backend, p) : launch_wgmma(backend, p))) return;
-  // The many-row kernel has one block walk the whole input axis, so it needs enough blocks to fill the device.
-  const int64_t tiles = int64_t{ceil_div(p.outputs, kManyRowsOutputs)} * ceil_div(p.rows, 64);
-  if (p.rows > kFewRows && 2 * tiles >= backend.sm_count) return launch_many_rows(backend, p);
-  launch_few_rows(backend, p);
+  LinearKernel kernel = p.kernel;
+  if (kernel == LinearKernel::kFloat32) return launch_float32(backend, p);
+  if (kernel == LinearKernel::kWgmma || kernel == LinearKernel::kResident) {
+    bool launched = false;
+    if (kernel == LinearKernel::kWgmma)
+      with_weight_type(p, [&](auto, auto format) { launched = launch_wgmma<format()>(backend, p); });
+    if (launched || launch_resident(backend, p)) return;
+    kernel = portable_kernel(p.rows, p.outputs, backend.sm_count);
+  }
+  kernel == LinearKernel::kFewRows ? launch_few_rows(backend, p) : launch_many_rows(backend, p);
 }
 
 }  // namespace samebits::cuda

@@ -1,27 +1,18 @@
 // linear for prefill and large batches, on any GPU and in any layout.
 //
 // A block owns 128 outputs and 64 or 128 rows; a warp owns 32 outputs and half the rows. It walks the slices in turn,
-// adding each finished slice to a second set of accumulators. linear.cuh has the order of sums.
-#include "core/cuda/staging.cuh"
-#include "ops/linear/cuda/linear.cuh"
+// adding each finished slice to a second set of accumulators. geometry.h has the order of sums.
+#include "ops/linear/cuda/staged_weights.cuh"
 
 namespace samebits::cuda {
 namespace {
 
 constexpr int kOutputs = kManyRowsOutputs;
-constexpr int kThreads = 8 * kWarp;
-constexpr int kChunkBytes = 2 * kInputChunk;
-constexpr int kSharedBytes = 96 * 1024;  // what every supported device allows
-constexpr int kRowsPerSweep = kThreads / 8;
+constexpr int kWarps = kOutputs / kFragment, kThreads = kWarps * kWarp;  // each warp copies one fragment
+constexpr int kSharedBytes = 96 * 1024;                                  // what every supported device allows
 
 template <int kRows>
-struct Tile {
-  static constexpr int kStageBytes = (kOutputs + kRows) * kChunkBytes;  // weights, then x
-  static constexpr int kStages = kSharedBytes / kStageBytes;
-  static constexpr int kRowFragments = kRows / 2 / 16;
-  static constexpr int kSweeps = (kOutputs + kRows) / kRowsPerSweep;
-  using Sums = float[kRowFragments][4][4];
-};
+using Sums = float[kRows / 2 / 16][4][4];
 
 SAMEBITS_DEVICE int first_warp_output() { return warp_id() % 4 * 32; }
 template <int kRows>
@@ -29,32 +20,26 @@ SAMEBITS_DEVICE int first_warp_row() {
   return warp_id() / 4 * (kRows / 2);
 }
 
+// Here x is the tensor core's long side, and a fragment of weights is two of its short ones.
 template <class T, int kRows>
-SAMEBITS_DEVICE void multiply_chunk(typename Tile<kRows>::Sums& sums, uint32_t stage) {
-  const int lane = lane_id();
+SAMEBITS_DEVICE void multiply_half(Sums<kRows>& sums, const HalfChunk (&weights)[2], uint32_t staged_x, int h) {
 #pragma unroll
-  for (int step = 0; step < kInputChunk / 16; ++step) {
-    uint32_t weights[2][4], x[4];
+  for (int step = 0; step < 2; ++step) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int output = first_warp_output() + 16 * i + lane / 16 * 8 + lane % 8;
-      load_matrices(weights[i], stage + swizzled<kChunkBytes>(output, 2 * step + lane / 8 % 2));
-    }
+    for (int f = 0; f < kRows / 2 / 16; ++f) {
+      uint32_t x[4];
+      const int row = first_warp_row<kRows>() + 16 * f + lane_id() % 16;
+      load_matrices(x, staged_x + swizzled<kChunkBytes>(row, 4 * h + 2 * step + lane_id() / 16));
 #pragma unroll
-    for (int f = 0; f < Tile<kRows>::kRowFragments; ++f) {
-      const int row = kOutputs + first_warp_row<kRows>() + 16 * f + lane % 16;
-      load_matrices(x, stage + swizzled<kChunkBytes>(row, 2 * step + lane / 16));
-#pragma unroll
-      for (int o = 0; o < 4; ++o) mma<T>(sums[f][o], x, weights[o / 2][o % 2 * 2], weights[o / 2][o % 2 * 2 + 1]);
+      for (int o = 0; o < 4; ++o) mma<T>(sums[f][o], x, weights[o / 2][step][o % 2], weights[o / 2][step][o % 2 + 2]);
     }
   }
 }
 
 template <class T, int kRows>
-SAMEBITS_DEVICE void store_tile(const LinearParams& p, const typename Tile<kRows>::Sums& totals, int first_row,
-                                int first_output) {
+SAMEBITS_DEVICE void store_tile(const LinearParams& p, const Sums<kRows>& totals, int first_row, int first_output) {
 #pragma unroll
-  for (int r = 0; r < 2 * Tile<kRows>::kRowFragments; ++r) {
+  for (int r = 0; r < kRows / 16; ++r) {
     const int row = first_row + first_warp_row<kRows>() + 8 * r + lane_id() / 4;
     if (row >= p.rows) continue;
     T* out = p.out.row<T>(row);
@@ -66,69 +51,71 @@ SAMEBITS_DEVICE void store_tile(const LinearParams& p, const typename Tile<kRows
   }
 }
 
-template <class T, int kRows>
+template <class T, WeightFormat kFormat, int kRows>
 __global__ void __launch_bounds__(kThreads)
     many_rows_kernel(const __grid_constant__ LinearParams p, unsigned row_tiles) {
-  using Shape = Tile<kRows>;
+  using Weights = StagedFragment<T, kFormat>;
+  constexpr int kWeightBytes = kWarps * Weights::kBytes, kStageBytes = kWeightBytes + kRows * kChunkBytes;
+  constexpr int kStages = lesser(kSharedBytes / kStageBytes, 4), kWarpRows = kRows / kWarps;
   extern __shared__ __align__(128) char stages[];
   const int first_row = blockIdx.x % row_tiles * kRows, first_output = blockIdx.x / row_tiles * kOutputs;
-  const int chunks = ceil_div(p.inputs, kInputChunk), piece = threadIdx.x % 8;
+  const int chunks = ceil_div(p.inputs, kInputChunk);
 
-  // Rows and outputs past the edge repeat the last real one; their results are never stored.
-  const T* sources[Shape::kSweeps];
-#pragma unroll
-  for (int i = 0; i < Shape::kSweeps; ++i) {
-    const int row = i * kRowsPerSweep + threadIdx.x / 8;
-    sources[i] = i < kOutputs / kRowsPerSweep ? p.weight_row<T>(lesser(first_output + row, p.outputs - 1))
-                                              : p.x.row<T>(lesser(first_row + row - kOutputs, p.rows - 1));
-  }
-  const auto stage_of = [&](int chunk) { return shared_address(stages) + chunk % Shape::kStages * Shape::kStageBytes; };
+  // Rows past the edge repeat the last real one; their results are never stored.
+  const RowCopier<kWarpRows> x(
+      kWarpRows, [&](int i) { return p.x.row<T>(lesser(first_row + warp_id() * kWarpRows + i, p.rows - 1)); });
+  const Weights copied(p, first_output + warp_id() * kFragment);
+  const auto stage_of = [&](int chunk) { return shared_address(stages) + chunk % kStages * kStageBytes; };
   const auto load_chunk = [&](int chunk) {
-    const int column = chunk * kInputChunk + piece * 8, bytes = piece_bytes(2 * p.inputs, 2 * column);
     if (chunk < chunks) {
-      copy_pieces<T, Shape::kSweeps>(p.aligned, [&](int i) {
-        return Piece{stage_of(chunk) + swizzled<kChunkBytes>(i * kRowsPerSweep + threadIdx.x / 8, piece),
-                     sources[i] + column, bytes};
-      });
+      copied.copy(p, stage_of(chunk) + warp_id() * Weights::kBytes, chunk, read_policy(false));
+      x.copy_chunk(p.inputs, p.aligned, stage_of(chunk) + kWeightBytes + warp_id() * kWarpRows * kChunkBytes, chunk,
+                   read_policy(false));
     }
     commit_copies();
   };
 
   take_turn();
-  for (int chunk = 0; chunk < Shape::kStages - 1; ++chunk) load_chunk(chunk);
-  typename Shape::Sums totals = {};
+  for (int chunk = 0; chunk < kStages - 1; ++chunk) load_chunk(chunk);
+  const Weights own[2] = {{p, first_output + first_warp_output()}, {p, first_output + first_warp_output() + kFragment}};
+  Sums<kRows> totals = {};
   for (int chunk = 0; chunk < chunks;) {
-    typename Shape::Sums sums = {};
+    Sums<kRows> sums = {};
     for (const int end = lesser(chunk + chunks_per_slice(p.inputs), chunks); chunk < end; ++chunk) {
-      wait_for_copies<Shape::kStages - 2>();
+      wait_for_copies<kStages - 2>();
       __syncthreads();
-      load_chunk(chunk + Shape::kStages - 1);
-      multiply_chunk<T, kRows>(sums, stage_of(chunk));
+      load_chunk(chunk + kStages - 1);
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        HalfChunk weights[2];
+#pragma unroll
+        for (int i = 0; i < 2; ++i)
+          own[i].read(p, weights[i], stage_of(chunk) + (first_warp_output() / kFragment + i) * Weights::kBytes, chunk,
+                      h);
+        multiply_half<T, kRows>(sums, weights, stage_of(chunk) + kWeightBytes, h);
+      }
     }
 #pragma unroll
-    for (int i = 0; i < 16 * Shape::kRowFragments; ++i)
-      totals[i / 16][i / 4 % 4][i % 4] += sums[i / 16][i / 4 % 4][i % 4];
+    for (int i = 0; i < kRows / 2; ++i) totals[i / 16][i / 4 % 4][i % 4] += sums[i / 16][i / 4 % 4][i % 4];
   }
   store_tile<T, kRows>(p, totals, first_row, first_output);
 }
 
-template <class T, int kRows>
+template <class T, WeightFormat kFormat, int kRows>
 void launch_instance(const Backend& backend, const LinearParams& p) {
   const unsigned row_tiles = ceil_div(p.rows, kRows);
   const Grid grid{int64_t{row_tiles} * ceil_div(p.outputs, kOutputs), kThreads, kSharedBytes};
-  launch_kernel<many_rows_kernel<T, kRows>>("linear", backend, grid, p, row_tiles);
-}
-
-template <class T>
-void launch_for_rows(const Backend& backend, const LinearParams& p) {
-  const bool tall = p.rows > 64 && int64_t{ceil_div(p.rows, 128)} * ceil_div(p.outputs, kOutputs) >= backend.sm_count;
-  tall ? launch_instance<T, 128>(backend, p) : launch_instance<T, 64>(backend, p);
+  launch_kernel<many_rows_kernel<T, kFormat, kRows>>("linear", backend, grid, p, row_tiles);
 }
 
 }  // namespace
 
 void launch_many_rows(const Backend& backend, const LinearParams& p) {
-  p.dtype == DType::kFloat16 ? launch_for_rows<half>(backend, p) : launch_for_rows<bfloat16>(backend, p);
+  with_weight_type(p, [&](auto element, auto format) {
+    many_rows_tile(p.rows, p.outputs, backend.sm_count) == 128
+        ? launch_instance<decltype(element), format(), 128>(backend, p)
+        : launch_instance<decltype(element), format(), 64>(backend, p);
+  });
 }
 
 }  // namespace samebits::cuda

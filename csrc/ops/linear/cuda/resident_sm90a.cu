@@ -3,7 +3,7 @@
 // One block on each SM owns a run of outputs, and all the rows. Each of its 8 consumer warps owns one slice of the
 // input axis, and streams its weights through a ring (weight_ring.cuh). The rings take most of the SM and fill as soon
 // as the block starts, so memory stays busy while the small kernels between two products run. Up to 64 outputs make a
-// pass, and share one read of x. linear.cuh has the order of sums.
+// pass, and share one read of x. geometry.h has the order of sums.
 #include "ops/linear/cuda/look_ahead.cuh"
 #include "ops/linear/cuda/row_copier.cuh"
 #include "ops/linear/cuda/weight_ring.cuh"
@@ -180,8 +180,8 @@ Split split_for(const LinearParams& p, int sm_count, int ring_room) {
 
 bool launch_resident(const Backend& backend, const LinearParams& p) {
   CUtensorMap map;
-  if (!p.aligned || p.out.dims != 1 ||
-      !describe_matrix(backend, map, p, p.weight, p.outputs, p.weight_stride, kFragment)) {
+  if (p.rows > kFewRows || p.format != WeightFormat::kDense || !p.aligned || p.out.dims != 1 ||
+      !describe_matrix(backend, map, p.weight, p.outputs, p.inputs, p.weight_stride, kFragment)) {
     return false;
   }
   const int other_bytes = sizeof(Header) + kMaxSlices * x_ring_bytes(p.rows);

@@ -1,0 +1,218 @@
+// linear on Hopper, with warp specialisation: for batches and prefill, and for quantised weights at any row count.
+//
+// The weights are wgmma's side of 64 and the rows its free side, so a tile fits the row count closely, and packed
+// weights can be widened in registers. A block has one or two consumer warp groups of 64 outputs each, and two producer
+// warps (wgmma_ring.cuh). It either sums every slice of one tile after another, as a persistent kernel, or one or two
+// slices of a single tile, which its cluster then adds up (wgmma_epilogue.cuh). The planner chooses; geometry.h has the
+// order of sums.
+#pragma once
+
+#include "ops/linear/cuda/wgmma_epilogue.cuh"
+#include "ops/linear/cuda/widen.cuh"
+
+namespace samebits::cuda {
+
+// For Registers::kMost. Together they fit the 168 that each of a block's 384 threads starts with.
+inline constexpr int kConsumerRegisters = 232, kProducerRegisters = 40;
+
+// One warp's products of a stage of packed weights, which it widens half a chunk at a time while the half before is
+// multiplied. With few rows the loop is bound by its instruction count, so its addresses are worked out once.
+template <class T, WeightFormat kFormat, int kRows>
+class StageProducts {
+ public:
+  SAMEBITS_DEVICE StageProducts(const LinearParams& p, int warp) {
+    const PackedWeight& packed = p.packed;
+    const int weights = kRows * kChunkBytes + warp / 4 * group_stage_bytes(kFormat), g = lane_id() / 4;
+    codes_ = kept(weights + warp % 4 * fragment_bytes(kFormat) + codes_offset(kFormat, 0, lane_id()));
+#pragma unroll
+    for (int h = 0; h < kRecords; ++h) {
+      const int record = weights + block_bytes(kFormat) + (packed.group_shift == 0 ? h * packed.record_bytes : 0);
+      words_[h] = {kept(record + packed.first_word(warp % 4, g)), kept(record + packed.second_word(warp % 4, g))};
+    }
+    if (kIsInt4) zeros_ = {kept(ZeroPoints<T>::of(packed).factor), kept(ZeroPoints<T>::of(packed).base)};
+  }
+
+  // Leaves one group of products running. `after_last_stage` is called once the previous stage's have ended.
+  template <class AfterLastStage>
+  SAMEBITS_DEVICE void multiply(float (&sums)[kRows / 2], uint32_t stage, bool add,
+                                AfterLastStage after_last_stage) const {
+    uint4 codes[2];
+    GroupScales scales[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      codes[h] = h > 0 && kIsInt4 ? codes[0] : load_shared_16(stage + codes_ + codes_offset(kFormat, h, 0));
+      scales[h] = h < kRecords
+                      ? GroupScales{load_shared_4(stage + words_[h].first), load_shared_4(stage + words_[h].second)}
+                      : scales[0];
+    }
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      HalfChunk weights;
+      widen_half_chunk<T, kFormat>(weights, codes[h], h, scales[h], zeros_);
+      begin_products();
+      wgmma_rows_by_rows<T>(sums, weights[0], moved_operand(swizzled_operand(stage), 64 * h), add || h > 0);
+      wgmma_rows_by_rows<T>(sums, weights[1], moved_operand(swizzled_operand(stage), 64 * h + 32), true);
+      commit_products();
+      wait_for_products<1>();
+      if (h == 0) after_last_stage();
+    }
+  }
+
+ private:
+  static constexpr bool kIsInt4 = kFormat == WeightFormat::kInt4;
+  static constexpr int kRecords = kIsInt4 ? 2 : 1;  // in a chunk, at most
+
+  uint32_t codes_;  // these two are offsets in a stage
+  GroupScales words_[kRecords];
+  ZeroPoints<T> zeros_{};
+};
+
+template <class T, int kRows>
+class StageProducts<T, WeightFormat::kDense, kRows> {
+ public:
+  SAMEBITS_DEVICE StageProducts(const LinearParams&, int warp)
+      : weights_((kRows + warp / 4 * kGroupOutputs) * kChunkBytes) {}
+
+  template <class AfterLastStage>
+  SAMEBITS_DEVICE void multiply(float (&sums)[kRows / 2], uint32_t stage, bool add,
+                                AfterLastStage after_last_stage) const {
+    const uint64_t weights = swizzled_operand(stage + weights_), x = swizzled_operand(stage);
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < kInputChunk / 16; ++step)
+      wgmma_rows_by_rows<T>(sums, moved_operand(weights, 32 * step), moved_operand(x, 32 * step), add || step > 0);
+    commit_products();
+    wait_for_products<1>();
+    after_last_stage();
+  }
+
+ private:
+  int weights_;
+};
+
+// A consumer warp's walk round the ring.
+template <class T, WeightFormat kFormat, int kRows>
+class Consumer {
+ public:
+  // A warp releases a stage in every block whose copies land in it, with one thread for each.
+  SAMEBITS_DEVICE Consumer(const LinearParams& p, const BlockPlace& place, WgmmaRing& ring, int warp)
+      : t_(p.tiling),
+        ring_(ring),
+        products_(p, warp),
+        releases_(kept(lane_id() < t_.sharers())),
+        emptied_(kept(address_in_block(ring.emptied[0].address(),
+                                       (place.rank & -t_.sharers()) + (lane_id() & (t_.sharers() - 1))))) {}
+
+  // Overwrites `sums` with the chain over the next `chunks` stages, of which there is at least one.
+  SAMEBITS_DEVICE void multiply_slice(float (&sums)[kRows / 2], int chunks) {
+    int chunk = 0;
+    uint32_t last_barrier = 0;
+#pragma unroll 1
+    do {
+      ring_.wait_until_filled(at_);
+      products_.multiply(sums, ring_.stage(t_, at_), chunk > 0,
+                         [&] { arrive_in_cluster(last_barrier, releases_ && chunk > 0); });
+      last_barrier = emptied_ + sizeof(MBarrier) * at_.stage;
+      at_.advance(t_.stages);
+    } while (++chunk < chunks);
+    wait_for_products<0>();
+    arrive_in_cluster(last_barrier, releases_);
+    pin_registers(sums);
+  }
+
+ private:
+  const WgmmaTiling& t_;
+  WgmmaRing& ring_;
+  const StageProducts<T, kFormat, kRows> products_;
+  const bool releases_;
+  const uint32_t emptied_;
+  RingCursor at_;
+};
+
+template <class T, WeightFormat kFormat, int kRows>
+SAMEBITS_DEVICE void consume(const LinearParams& p, const BlockPlace& place, const WgmmaMaps& maps, WgmmaRing& ring,
+                             int warp) {
+  const WgmmaTiling& t = p.tiling;
+  const bool is_split = registers_for(kFormat, kRows) != Registers::kMost && t.split > 1;
+  const int slice = chunks_per_slice(p.inputs);
+  Consumer<T, kFormat, kRows> consumer(p, place, ring, warp);
+  place.for_each_tile(t, [&](int first_row, int first_output) {
+    wait_for_earlier_kernels();  // in the loop, so that its set-up comes first
+    float totals[kRows / 2] = {};
+#pragma unroll 1
+    for (int chunk = place.first_chunk; chunk < place.end_chunk; chunk += slice) {
+      float sums[kRows / 2];
+      consumer.multiply_slice(sums, lesser(place.end_chunk - chunk, slice));
+      if (is_split && chunk > place.first_chunk) {  // a second slice stays apart
+        meet_consumers(t);
+        leave_sums(t, ring, sums, 1, warp);
+        break;
+      }
+#pragma unroll
+      for (int i = 0; i < kRows / 2; ++i) totals[i] += sums[i];
+    }
+    if (!is_split) return store_tile<T>(p, maps, ring, totals, warp, first_row, first_output);
+    meet_consumers(t);
+    leave_sums(t, ring, totals, 0, warp);
+    meet_cluster();
+    add_slices_of_cluster<T>(p, place, ring, first_row, first_output);
+    leave_cluster();
+  });
+  wait_for_box_sources();
+}
+
+template <class T, WeightFormat kFormat, int kRows, Registers kRegisters = registers_for(kFormat, kRows)>
+__global__ void __launch_bounds__(kMaxGroups* kWarpGroup + producer_threads(kRegisters),
+                                  kRegisters == Registers::kFew ? 2 : 1)
+    wgmma_kernel(const __grid_constant__ LinearParams p, const __grid_constant__ WgmmaMaps maps) {
+  extern __shared__ __align__(kWgmmaHeaderBytes) char memory[];
+  WgmmaRing& ring = *reinterpret_cast<WgmmaRing*>(memory);
+  const WgmmaTiling& t = p.tiling;
+  let_next_kernel_start();
+  touch_arguments(p, ring.sink);
+  if (threadIdx.x < kMaxWgmmaStages) ring.init_stage(threadIdx.x, 2, t.sharers() * t.groups * 4);
+  fence_async_proxy();
+  t.sharers() > 1 ? meet_cluster() : __syncthreads();
+
+  const BlockPlace place(p);
+  const int warp = uniform_warp_id(), producer = warp - 4 * t.groups;
+  if (producer >= 0) {
+    if constexpr (kRegisters == Registers::kMost) lower_register_limit<kProducerRegisters>();
+    if (producer == 0) produce_weights<kFormat>(p, place, maps.weight, ring);
+    if (producer == 1) produce_x(t, place, maps.x, ring);
+    if (t.split > 1) meet_cluster(), leave_cluster();
+  } else {
+    if constexpr (kRegisters == Registers::kMost) raise_register_limit<kConsumerRegisters>();
+    if (threadIdx.x == 0 && maps.has_out) prefetch_map(maps.out);
+    consume<T, kFormat, kRows>(p, place, maps, ring, warp);
+  }
+}
+
+template <class T, WeightFormat kFormat, int... kRows>
+void launch_tile(const Backend& backend, const LinearParams& p, const WgmmaMaps& maps,
+                 std::integer_sequence<int, kRows...>) {
+  const WgmmaTiling& t = p.tiling;
+  const Grid grid{int64_t{t.clusters} * t.cluster_blocks(),
+                  t.groups * kWarpGroup + producer_threads(registers_for(kFormat, t.rows)), t.shared_bytes,
+                  Carveout::kLargest, t.cluster_blocks()};
+  ((t.rows == kRows ? launch_kernel<wgmma_kernel<T, kFormat, kRows>>("linear", backend, grid, p, maps) : void()), ...);
+}
+
+template <WeightFormat kFormat>
+bool launch_wgmma(const Backend& backend, const LinearParams& p) {
+  constexpr bool kDense = kFormat == WeightFormat::kDense;
+  const WgmmaTiling& t = p.tiling;
+  WgmmaMaps maps{};
+  if (p.x.dims != 1 || !describe_matrix(backend, maps.x, p.x.data, p.rows, p.inputs, p.x.strides[0], t.rows) ||
+      (kDense && !describe_matrix(backend, maps.weight, p.weight, p.outputs, p.inputs, p.weight_stride, t.outputs()))) {
+    return false;
+  }
+  maps.has_out = t.split == 1 && p.out_aligned && p.out.dims == 1 &&
+                 describe_matrix(backend, maps.out, p.out.data, p.rows, p.outputs, p.out.strides[0], t.rows);
+  const std::conditional_t<kDense, DenseTileRows, PackedTileRows> sizes;
+  p.dtype == DType::kFloat16 ? launch_tile<half, kFormat>(backend, p, maps, sizes)
+                             : launch_tile<bfloat16, kFormat>(backend, p, maps, sizes);
+  return true;
+}
+
+}  // namespace samebits::cuda

@@ -1,0 +1,169 @@
+// The wgmma kernel's place in the matrix, and its producers: one warp for the weights and one for x.
+#pragma once
+
+#include "core/cuda/cluster.cuh"
+#include "ops/linear/cuda/linear.cuh"
+
+namespace samebits::cuda {
+
+struct WgmmaMaps {
+  CUtensorMap x, weight, out;
+  bool has_out;
+};
+
+// The stages follow this struct.
+struct alignas(kWgmmaHeaderBytes) WgmmaRing : RingBarriers<kMaxWgmmaStages> {
+  uint32_t sink;
+
+  SAMEBITS_DEVICE uint32_t memory() const { return shared_address(this + 1); }
+  SAMEBITS_DEVICE uint32_t stage(const WgmmaTiling& tiling, RingCursor at) const {
+    return memory() + at.stage * tiling.stage_bytes;
+  }
+};
+
+// A block's share of its cluster's work. Ranks count row blocks first, then output blocks, then parts of the split.
+struct BlockPlace {
+  int rank, row_block, output_block, part;
+  int first_chunk, end_chunk;
+
+  SAMEBITS_DEVICE explicit BlockPlace(const LinearParams& p) {
+    const WgmmaTiling& t = p.tiling;
+    rank = blockIdx.x & (t.cluster_blocks() - 1);
+    row_block = rank & (t.row_blocks - 1);
+    output_block = rank >> (t.row_blocks - 1) & (t.output_blocks - 1);
+    part = rank >> (t.row_blocks + t.output_blocks - 2);
+    const int part_chunks = (kMaxSlices >> (__ffs(t.split) - 1)) * chunks_per_slice(p.inputs);
+    first_chunk = part * part_chunks;
+    end_chunk = lesser(first_chunk + part_chunks, ceil_div(p.inputs, kInputChunk));
+  }
+
+  SAMEBITS_DEVICE static int first_tile(const WgmmaTiling& t) { return blockIdx.x >> (__ffs(t.cluster_blocks()) - 1); }
+
+  // The first row and the first output of this block's part of a cluster's tile.
+  SAMEBITS_DEVICE int2 corner(const WgmmaTiling& t, unsigned tile) const {
+    const unsigned band_tiles = kBandRowTiles * t.output_tiles, top = tile / band_tiles * kBandRowTiles;
+    const unsigned height = lesser<unsigned>(t.row_tiles - top, kBandRowTiles), place = tile % band_tiles;
+    const int row = top + place % height, column = place / height;
+    return {(row * t.row_blocks + row_block) * t.rows, (column * t.output_blocks + output_block) * t.outputs()};
+  }
+
+  // Calls body(first row, first output) for each of this block's tiles.
+  template <class Body>
+  SAMEBITS_DEVICE void for_each_tile(const WgmmaTiling& t, Body body) const {
+#pragma unroll 1
+    for (int tile = first_tile(t); tile < t.row_tiles * t.output_tiles; tile += t.clusters) {
+      const int2 first = corner(t, tile);
+      body(first.x, first.y);
+    }
+  }
+};
+
+// copier_for(first row, first output) gives a tile's copy(stage, barrier, chunk). One thread calls that for each stage,
+// which then expects `bytes`.
+template <class CopierFor>
+SAMEBITS_DEVICE void fill_ring(const WgmmaTiling& t, const BlockPlace& place, WgmmaRing& ring, int bytes,
+                               CopierFor copier_for) {
+  RingCursor at;
+  place.for_each_tile(t, [&](int first_row, int first_output) {
+    const auto copy = copier_for(first_row, first_output);
+#pragma unroll 1
+    for (int chunk = place.first_chunk; chunk < place.end_chunk; ++chunk, at.advance(t.stages)) {
+      ring.wait_until_empty(at);
+      if (!elect_one_lane()) continue;
+      arrive_expecting(ring.filled[at.stage], bytes);
+      copy(ring.stage(t, at), ring.filled[at.stage], chunk);
+    }
+  });
+  // The block must outlive the other blocks' last arrivals at its barriers.
+  for (int i = 0; t.sharers() > 1 && i < t.stages; ++i, at.advance(t.stages)) ring.wait_until_empty(at);
+}
+
+// One operand's boxes. If the block whose rank differs by the bit `partner` needs the same, the two fetch in turns.
+struct BoxCopier {
+  const CUtensorMap& map;
+  uint64_t policy;
+  int rank, partner;
+
+  SAMEBITS_DEVICE void copy(uint32_t target, MBarrier& filled, int chunk, int row) const {
+    if (partner == 0) {
+      copy_box(target, filled, policy, map, chunk * kChunkBytes, row, 0, 0);
+    } else if ((chunk & 1) == ((rank & partner) != 0)) {
+      multicast_box(target, filled, policy, 1 << rank | 1 << (rank ^ partner), map, chunk * kChunkBytes, row);
+    }
+  }
+};
+
+SAMEBITS_DEVICE void produce_x(const WgmmaTiling& t, const BlockPlace& place, const CUtensorMap& map, WgmmaRing& ring) {
+  const BoxCopier boxes{map, read_policy(false), place.rank, t.output_blocks > 1 ? t.row_blocks : 0};
+  prefetch_map(map);
+  wait_for_earlier_kernels();
+  fill_ring(t, place, ring, t.rows * kChunkBytes, [&](int row, int) {
+    return [&, row](uint32_t stage, MBarrier& filled, int chunk) { boxes.copy(stage, filled, chunk, row); };
+  });
+}
+
+// A group past the last tile repeats that one; its results are never stored.
+SAMEBITS_DEVICE int packed_tile(const LinearParams& p, int first_output, int group) {
+  return lesser(first_output / kPackedTile + group, p.packed.tiles - 1);
+}
+
+// Asks L2 for the block's first weights. It is only a hint, so they may still change.
+template <WeightFormat kFormat>
+SAMEBITS_DEVICE void prefetch_weights(const LinearParams& p, const BlockPlace& place, const CUtensorMap& map) {
+  const WgmmaTiling& t = p.tiling;
+  const int2 first = place.corner(t, BlockPlace::first_tile(t));
+  const int chunks = lesser(place.end_chunk - place.first_chunk, t.prefetched_chunks);
+  if (first.x > 0 || chunks <= 0 || !elect_one_lane()) return;
+  if constexpr (kFormat == WeightFormat::kDense) {
+    for (int i = 0; i < chunks; ++i) prefetch_box(map, (place.first_chunk + i) * kChunkBytes, first.y, 0, 0);
+  } else {
+    for (int group = 0; group < t.groups; ++group) {
+      const int tile = packed_tile(p, first.y, group);
+      const char* records = p.packed.record(tile, 2 * place.first_chunk);
+      const char* last_record = p.packed.record(tile, 2 * (place.first_chunk + chunks) - 1);
+      prefetch_to_l2(records, last_record - records + p.packed.record_bytes);
+      prefetch_to_l2(p.packed.block(kFormat, tile, place.first_chunk), chunks * block_bytes(kFormat));
+    }
+  }
+}
+
+template <WeightFormat kFormat>
+SAMEBITS_DEVICE void produce_weights(const LinearParams& p, const BlockPlace& place, const CUtensorMap& map,
+                                     WgmmaRing& ring) {
+  const WgmmaTiling& t = p.tiling;
+  const uint64_t policy = read_policy(t.row_tiles == 1);
+  const int x_bytes = t.rows * kChunkBytes;
+  if (!p.constant_weight) {
+    prefetch_weights<kFormat>(p, place, map);
+    wait_for_earlier_kernels();
+  }
+  if constexpr (kFormat == WeightFormat::kDense) {
+    const BoxCopier boxes{map, policy, place.rank, t.row_blocks - 1};
+    fill_ring(t, place, ring, t.groups * block_bytes(kFormat), [&](int, int output) {
+      return [&, output](uint32_t stage, MBarrier& filled, int chunk) {
+        boxes.copy(stage + x_bytes, filled, chunk, output);
+      };
+    });
+  } else {
+    const int record_bytes = (p.packed.group_shift == 0 ? 2 : 1) * p.packed.record_bytes;
+    fill_ring(t, place, ring, t.groups * (block_bytes(kFormat) + record_bytes), [&](int, int output) {
+      const int tiles[kMaxGroups] = {packed_tile(p, output, 0), packed_tile(p, output, 1)};
+      const char* const codes[kMaxGroups] = {p.packed.block(kFormat, tiles[0], 0),
+                                             p.packed.block(kFormat, tiles[1], 0)};
+      const char* const records[kMaxGroups] = {p.packed.record(tiles[0], 0), p.packed.record(tiles[1], 0)};
+      return [=, &p](uint32_t stage, MBarrier& filled, unsigned chunk) {
+        const unsigned record = (2 * chunk >> p.packed.group_shift) * p.packed.record_bytes;
+#pragma unroll
+        for (int group = 0; group < kMaxGroups; ++group) {
+          if (group > 0 && group == p.tiling.groups) break;
+          const uint32_t target = stage + x_bytes + group * group_stage_bytes(kFormat);
+          copy_bytes(target, filled, policy, codes[group] + uint64_t{chunk} * block_bytes(kFormat),
+                     block_bytes(kFormat));
+          copy_bytes(target + block_bytes(kFormat), filled, policy, records[group] + record, record_bytes);
+        }
+      };
+    });
+  }
+}
+
+}  // namespace samebits::cuda

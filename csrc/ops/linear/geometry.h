@@ -1,0 +1,77 @@
+// The shapes of linear's GPU kernels, which the planner and the kernels must agree on.
+//
+// Order of sums in 16 bits: the input axis is cut into at most 8 slices of equal width, a multiple of 64. A slice is
+// one chain of tensor-core steps of 16 consecutive inputs, ascending. Slices are added left to right, and the bias
+// comes last. The cut depends on the number of inputs alone, and every kernel repeats it.
+#pragma once
+
+#include <utility>
+
+#include "ops/linear/packing.h"
+
+namespace samebits {
+
+inline constexpr int kMaxLinearExtent = 1 << 28;  // byte offsets within a row fit an int
+inline constexpr int kMaxSlices = 8;
+inline constexpr int kChunkBytes = 2 * kInputChunk;
+
+SAMEBITS_INLINE int chunks_per_slice(int inputs) { return ceil_div(inputs, kMaxSlices * kInputChunk); }
+
+enum class LinearKernel { kResident, kWgmma, kFewRows, kManyRows, kFloat32, kCpu };
+
+inline constexpr int kFewRows = 16;           // the most that the resident kernel takes, or few_rows in one read
+inline constexpr int kManyRowsOutputs = 128;  // of a block
+
+// For any GPU and layout. One block of many_rows walks the whole input axis, so it needs blocks to fill the device.
+inline LinearKernel portable_kernel(int64_t rows, int64_t outputs, int sm_count) {
+  const int64_t tiles = ceil_div<int64_t>(outputs, kManyRowsOutputs) * ceil_div<int64_t>(rows, 64);
+  return rows > kFewRows && 2 * tiles >= sm_count ? LinearKernel::kManyRows : LinearKernel::kFewRows;
+}
+inline int many_rows_tile(int64_t rows, int64_t outputs, int sm_count) {
+  const int64_t tall_tiles = ceil_div<int64_t>(rows, 128) * ceil_div<int64_t>(outputs, kManyRowsOutputs);
+  return rows > 64 && tall_tiles >= sm_count ? 128 : 64;
+}
+
+// The wgmma kernel has an instance for each of these row counts of a tile. A thread holds two accumulators for every
+// two rows, a slice's and the total, and that sets the largest.
+using DenseTileRows = std::integer_sequence<int, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192>;
+using PackedTileRows = std::integer_sequence<int, 8, 16, 32, 48, 64, 96, 128, 144, 160, 176>;
+
+inline constexpr int kGroupOutputs = 64, kMaxGroups = 2;  // a warp group multiplies 64 outputs by the tile's rows
+inline constexpr int kMaxWgmmaStages = 24, kWgmmaHeaderBytes = 1024;
+inline constexpr int kBandRowTiles = 8;  // the clusters' row tiles that run side by side, and share weights through L2
+
+// How many registers an instance's threads need, which decides how many of its blocks an SM can hold.
+enum class Registers { kFew, kSome, kMost };  // up to 96, up to 168, and more, which they take from the producers
+SAMEBITS_INLINE constexpr Registers registers_for(WeightFormat format, int tile_rows) {
+  const int held = tile_rows + (format == WeightFormat::kDense ? 0 : 24);
+  return held <= 64 ? Registers::kFew : held <= 128 ? Registers::kSome : Registers::kMost;
+}
+SAMEBITS_INLINE constexpr int producer_threads(Registers registers) { return registers == Registers::kMost ? 128 : 64; }
+
+// One warp group's weights in a stage. Packed ones come with the one or two records of their chunk.
+SAMEBITS_INLINE constexpr int group_stage_bytes(WeightFormat format) {
+  return block_bytes(format) + (format == WeightFormat::kDense ? 0 : 2 * kLongRecord);
+}
+
+struct WgmmaTiling {
+  int groups, rows;  // of a block's tile
+  // A cluster is row_blocks x output_blocks x split blocks. The first two are 1 or 2, and the last 1, 4 or 8.
+  int row_blocks;               // take the same weights, which TMA multicasts to them
+  int output_blocks;            // take the same x
+  int split;                    // take one or two slices each
+  int row_tiles, output_tiles;  // counted in clusters
+  int clusters;                 // in the grid
+  int stages, stage_bytes;      // a stage is a chunk of x, and then of the weights
+  int staging;                  // where finished tiles wait for TMA, from the ring's start. At 0 they reuse the ring
+  int shared_bytes;
+  int prefetched_chunks;  // of a block's first weights, while the kernel in front still runs
+
+  SAMEBITS_INLINE int outputs() const { return groups * kGroupOutputs; }
+  SAMEBITS_INLINE int sharers() const { return row_blocks * output_blocks; }
+  SAMEBITS_INLINE int cluster_blocks() const { return sharers() * split; }
+  // The floats in a row of one slice's sums, padded against bank conflicts.
+  SAMEBITS_INLINE int sums_pitch() const { return outputs() + 4; }
+};
+
+}  // namespace samebits

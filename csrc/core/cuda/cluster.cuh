@@ -15,6 +15,13 @@ SAMEBITS_DEVICE void meet_cluster() {
 #endif
 }
 
+// meet_cluster(), for blocks that have done nothing yet but initialise barriers. It needs no full fence.
+SAMEBITS_DEVICE void open_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+#endif
+}
+
 // meet_cluster(), without waiting for this thread's stores. It keeps a block's shared memory there for its readers.
 SAMEBITS_DEVICE void leave_cluster() {
 #if __CUDA_ARCH__ >= 900
@@ -41,6 +48,14 @@ SAMEBITS_DEVICE float4 load_from_cluster(uint32_t address) {
                : "memory");
 #endif
   return v;
+}
+
+// `barrier`, in the same block as `target`, counts the 16 bytes when they have landed.
+SAMEBITS_DEVICE void send_to_cluster(uint32_t target, uint32_t barrier, float4 v) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(target),
+               "r"(barrier), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
+#endif
 }
 
 SAMEBITS_DEVICE void arrive_in_cluster(uint32_t barrier, bool wanted) {

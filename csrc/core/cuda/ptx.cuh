@@ -19,6 +19,9 @@ SAMEBITS_DEVICE int lane_id() { return threadIdx.x % kWarp; }
 SAMEBITS_DEVICE int kept_lane_id() { return __shfl_sync(kFullMask, lane_id(), lane_id()) % unsigned{kWarp}; }
 // `value`, which the compiler must then keep in a register and cannot work out afresh in every turn of a loop.
 SAMEBITS_DEVICE uint32_t kept(uint32_t value) { return __shfl_sync(kFullMask, value, lane_id()); }
+SAMEBITS_DEVICE const char* kept(const char* address) {
+  return reinterpret_cast<const char*>(__shfl_sync(kFullMask, reinterpret_cast<uintptr_t>(address), lane_id()));
+}
 SAMEBITS_DEVICE int warp_id() { return threadIdx.x / kWarp; }
 SAMEBITS_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
@@ -120,11 +123,28 @@ SAMEBITS_DEVICE void copy_async_under(uint64_t policy, uint32_t target, const vo
       "l"(source), "r"(static_cast<int>(zeros)), "l"(policy)
       : "memory");
 }
+// copy_async<16>() if `wanted`, without a branch.
+SAMEBITS_DEVICE void copy_async_if(bool wanted, uint32_t target, const void* source, bool zeros) {
+  asm volatile(
+      "{ .reg .pred zeros, wanted; setp.ne.b32 zeros, %2, 0; setp.ne.b32 wanted, %3, 0; "
+      "@wanted cp.async.cg.shared.global.L2::256B [%0], [%1], 16, zeros; }" ::"r"(target),
+      "l"(source), "r"(static_cast<int>(zeros)), "r"(static_cast<int>(wanted))
+      : "memory");
+}
 SAMEBITS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Waits until at most kPending of this thread's committed groups are unfinished.
 template <int kPending>
 SAMEBITS_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// The same for a count that is known only at run time. Above kMost, it waits for more than it must.
+template <int kMost>
+SAMEBITS_DEVICE void wait_for_copies(int pending) {
+  if constexpr (kMost > 1) {
+    if (pending < kMost) return wait_for_copies<kMost - (kMost > 3 ? 2 : 1)>(pending);
+  }
+  wait_for_copies<kMost>();
 }
 
 SAMEBITS_DEVICE uint4 load_shared_16(uint32_t source) {

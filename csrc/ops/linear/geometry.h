@@ -32,10 +32,38 @@ inline int many_rows_tile(int64_t rows, int64_t outputs, int sm_count) {
   return rows > 64 && tall_tiles >= sm_count ? 128 : 64;
 }
 
+// The few_rows kernel. Dense weights have one fragment, and at most kFewRows rows.
+inline constexpr int kMaxFewRowsFragments = 4, kMaxFewRowsTile = 32, kMaxFewRowsStages = 8;
+inline constexpr int kStagedScalesBytes = 128;  // of a packed fragment's chunk: 8 pairs of outputs, each with 4 words
+
+SAMEBITS_INLINE constexpr int staged_fragment_bytes(WeightFormat format) {
+  return fragment_bytes(format) + (format == WeightFormat::kDense ? 0 : kStagedScalesBytes);
+}
+
+struct FewRowsTiling {
+  int fragments, rows;  // of a block: 1, 2 or 4; and 8, 16 or 32
+  int live_rows;        // the most that a block really has
+  int stages;           // of each warp's ring
+
+  SAMEBITS_INLINE int outputs() const { return fragments * kFragment; }
+  // A stage is a chunk of the weights, then a chunk of each row of x.
+  SAMEBITS_INLINE int stage_bytes(WeightFormat format) const {
+    return fragments * staged_fragment_bytes(format) + live_rows * kChunkBytes;
+  }
+  int shared_bytes(WeightFormat format) const { return kMaxSlices * stages * stage_bytes(format); }
+
+  // A small matrix gains from a deep ring, most of which loads while the previous kernel still runs. A large one gains
+  // more from a shallow ring, which lets more blocks share an SM. Nothing passes 96 KB.
+  static FewRowsTiling plain(int64_t rows, int64_t outputs, int64_t inputs) {
+    const int tile = rows <= 8 ? 8 : kFewRows;
+    return {1, tile, clamp_to_int(rows, 1, tile), outputs * inputs > 28 << 20 ? 2 : rows <= 8 ? 4 : 3};
+  }
+};
+
 // The wgmma kernel has an instance for each of these row counts of a tile. A thread holds two accumulators for every
 // two rows, a slice's and the total, and that sets the largest.
-using DenseTileRows = std::integer_sequence<int, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192>;
-using PackedTileRows = std::integer_sequence<int, 8, 16, 32, 48, 64, 96, 128, 144, 160, 176>;
+using DenseTileRows = std::integer_sequence<int, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192>;
+using PackedTileRows = std::integer_sequence<int, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176>;
 
 inline constexpr int kGroupOutputs = 64, kMaxGroups = 2;  // a warp group multiplies 64 outputs by the tile's rows
 inline constexpr int kMaxWgmmaStages = 24, kWgmmaHeaderBytes = 1024;
@@ -54,18 +82,27 @@ SAMEBITS_INLINE constexpr int group_stage_bytes(WeightFormat format) {
   return block_bytes(format) + (format == WeightFormat::kDense ? 0 : 2 * kLongRecord);
 }
 
+// With short tiles, a stage of one chunk is bound by the latency of its barriers, so it may hold two.
+inline constexpr int kMostRowsInPairs = 96;
+// Split in two, the second block keeps the first one's total and two of its own four slices in shared memory.
+inline constexpr int kHalvesSlots = 3, kMostRowsInHalves = 160;
+
 struct WgmmaTiling {
   int groups, rows;  // of a block's tile
-  // A cluster is row_blocks x output_blocks x split blocks. The first two are 1 or 2, and the last 1, 4 or 8.
+  int live_rows;     // those that it copies and stores, the same in every tile, since TMA is slow to fill in zeros
+  // A cluster is row_blocks x output_blocks x split blocks. The first two are 1 or 2, and the last 1, 2, 4 or 8.
   int row_blocks;               // take the same weights, which TMA multicasts to them
   int output_blocks;            // take the same x
-  int split;                    // take one or two slices each
+  int split;                    // share out the slices
   int row_tiles, output_tiles;  // counted in clusters
-  int clusters;                 // in the grid
-  int stages, stage_bytes;      // a stage is a chunk of x, and then of the weights
-  int staging;                  // where finished tiles wait for TMA, from the ring's start. At 0 they reuse the ring
+  int clusters, idle_clusters;  // in the grid
+  int stages, stage_chunks;
+  int chunk_bytes;  // a chunk of x, and then of the weights
+  int stage_bytes;
+  int staging;  // where finished tiles wait for TMA, from the ring's start. At 0 they reuse the ring
   int shared_bytes;
   int prefetched_chunks;  // of a block's first weights, while the kernel in front still runs
+  bool staggered;
 
   SAMEBITS_INLINE int outputs() const { return groups * kGroupOutputs; }
   SAMEBITS_INLINE int sharers() const { return row_blocks * output_blocks; }

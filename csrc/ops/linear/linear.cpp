@@ -30,6 +30,7 @@ void plan_and_run(const char* op, const Call& call, LinearParams& p, const std::
   const LinearChoice choice =
       choose_linear(op, {p.rows, p.outputs, p.inputs, p.dtype, p.format, p.aligned}, call.facts(), schedule);
   p.kernel = choice.kernel;
+  p.few_rows = choice.few_rows;
   p.tiling = choice.tiling;
   call.run(p);
 }

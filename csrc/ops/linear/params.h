@@ -26,6 +26,7 @@ struct LinearParams {
   bool constant_weight;
   NextWeight next;
   LinearKernel kernel;
+  FewRowsTiling few_rows;
   WgmmaTiling tiling;
 
   template <class T>

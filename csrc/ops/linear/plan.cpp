@@ -15,13 +15,17 @@ constexpr int kLeastStages = 3;
 struct ClusterShape {
   int row_blocks, output_blocks, split;
 };
-constexpr ClusterShape kClusterShapes[] = {{1, 1, 1}, {1, 2, 1}, {2, 1, 1}, {2, 2, 1}, {1, 1, 4}, {1, 2, 4}, {1, 1, 8}};
+constexpr ClusterShape kClusterShapes[] = {{1, 1, 1}, {1, 2, 1}, {2, 1, 1}, {2, 2, 1}, {1, 1, 2}, {1, 2, 2}, {2, 1, 2}, {1, 1, 4}, {1, 2, 4}, {1, 1, 8}};
 
 // `neighbours` is 2 to leave half of each SM to a second block, of this call or of the next.
 std::optional<WgmmaTiling> tiling_of(const LinearProblem& problem, const DeviceFacts& facts, int groups, int rows,
-                                     ClusterShape shape, int neighbours) {
+                                     ClusterShape shape, int neighbours, int stage_chunks) {
   const Registers registers = registers_for(problem.format, rows);
-  if (registers == Registers::kMost && (groups == 1 || shape.split > 1)) return {};
+  if (registers == Registers::kMost && (neighbours > 1 || shape.split > 2)) return {};
+  if (stage_chunks > 1 && (rows > kMostRowsInPairs || chunks_per_slice(problem.inputs) == 1)) return {};
+  if (shape.split == 2 && rows > kMostRowsInHalves) return {};
+  if (shape.split == 2 && problem.inputs <= kMaxSlices / 2 * kInputChunk) return {};  // the second block needs a slice
+  if (shape.row_blocks > 1 && problem.rows <= rows) return {};
   if (neighbours > 1 && registers != Registers::kFew && groups > 1) return {};
   if (shape.row_blocks > 1 && problem.format != WeightFormat::kDense) return {};
   WgmmaTiling t{};
@@ -31,20 +35,29 @@ std::optional<WgmmaTiling> tiling_of(const LinearProblem& problem, const DeviceF
   t.output_tiles = ceil_div<int>(problem.outputs, t.outputs() * t.output_blocks);
   const int64_t tiles = int64_t{t.row_tiles} * t.output_tiles;
   if (tiles * t.cluster_blocks() > INT32_MAX / 2) return {};
-  t.clusters = t.split > 1 ? tiles : lesser<int64_t>(tiles, neighbours * clusters_at_once(facts, t.cluster_blocks()));
+  t.live_rows = ceil_div<int>(problem.rows, t.row_tiles * t.row_blocks);
+  // Waves of equal size end together. With half an SM each, idle blocks see to it that the next call finds one place
+  // on every SM, and not two on some.
+  const int64_t at_once = clusters_at_once(facts, t.cluster_blocks());
+  t.clusters = t.split > 1 ? tiles : ceil_div(tiles, ceil_div(tiles, neighbours * at_once));
+  t.idle_clusters = neighbours > 1 && !std::getenv("X_NOPAD") ? greater<int64_t>(at_once - t.clusters, 0) : 0;
 
   const int room = (facts.shared_bytes + kReservedBytes) / neighbours - kReservedBytes - kWgmmaHeaderBytes;
   const int staging_bytes = t.clusters < tiles ? groups * rows * kChunkBytes : 0;
-  const int sums_bytes = t.split > 1 ? kMaxSlices / t.split * rows * t.sums_pitch() * 4 : 0;
-  t.stage_bytes = round_up(rows * kChunkBytes + groups * group_stage_bytes(problem.format), 1024);
-  t.stages = lesser((room - staging_bytes) / t.stage_bytes, kMaxWgmmaStages);
+  const int slots_bytes = t.split == 2 ? kHalvesSlots * rows * t.outputs() * 4 : 0;
+  const int sums_bytes = t.split > 2 ? kMaxSlices / t.split * rows * t.sums_pitch() * 4 : 0;
+  t.stage_chunks = stage_chunks;
+  t.chunk_bytes = round_up(rows * kChunkBytes + groups * group_stage_bytes(problem.format), 1024);
+  t.stage_bytes = stage_chunks * t.chunk_bytes;
+  t.stages = lesser((room - staging_bytes - slots_bytes) / t.stage_bytes, kMaxWgmmaStages);
   if (t.stages < kLeastStages || sums_bytes > room) return {};
   t.staging = staging_bytes ? t.stages * t.stage_bytes : 0;
   t.shared_bytes = kWgmmaHeaderBytes + room;
+  t.staggered = groups > 1 && !std::getenv("X_NOSTAGGER");
   const int64_t chunk_bytes =
       lesser<int64_t>(t.output_tiles, t.clusters) * t.output_blocks * t.split * groups * block_bytes(problem.format);
   const char* knob = std::getenv("X_PREFETCH");
-  t.prefetched_chunks = lesser<int64_t>(((knob ? std::atoi(knob) : 6) << 20) / chunk_bytes, 32);
+  t.prefetched_chunks = lesser<int64_t>(((knob ? std::atoi(knob) : 3) << 20) / chunk_bytes, 32);
   return t;
 }
 
@@ -61,9 +74,24 @@ void for_each_tiling(const LinearProblem& problem, const DeviceFacts& facts, Vis
       }
       for (int groups = 1; groups <= kMaxGroups; ++groups) {
         for (int neighbours = 1; neighbours <= 2; ++neighbours) {
-          if (const auto tiling = tiling_of(problem, facts, groups, rows, shape, neighbours))
-            visit(LinearChoice{LinearKernel::kWgmma, *tiling});
+          for (int stage_chunks = 1; stage_chunks <= 2; ++stage_chunks) {
+            if (const auto tiling = tiling_of(problem, facts, groups, rows, shape, neighbours, stage_chunks))
+              visit(LinearChoice{LinearKernel::kWgmma, {}, *tiling});
+          }
         }
+      }
+    }
+  }
+}
+
+// For packed weights.
+template <class Visit>
+void for_each_few_rows(const LinearProblem& problem, const DeviceFacts& facts, Visit visit) {
+  for (int rows = 8; rows <= kMaxFewRowsTile && (rows == 8 || rows / 2 < problem.rows); rows *= 2) {
+    for (int fragments = 1; fragments <= kMaxFewRowsFragments; fragments *= 2) {
+      for (const int stages : {2, 3, 4, 6, kMaxFewRowsStages}) {
+        const FewRowsTiling t{fragments, rows, clamp_to_int(problem.rows, 1, rows), stages};
+        if (t.shared_bytes(problem.format) <= facts.shared_bytes) visit(LinearChoice{LinearKernel::kFewRows, t, {}});
       }
     }
   }
@@ -71,22 +99,28 @@ void for_each_tiling(const LinearProblem& problem, const DeviceFacts& facts, Vis
 
 template <class Visit>
 void for_each_choice(const LinearProblem& problem, const DeviceFacts& facts, Visit visit) {
-  if (!facts.is_cuda()) return visit(LinearChoice{LinearKernel::kCpu, {}});
-  if (problem.dtype == DType::kFloat32) return visit(LinearChoice{LinearKernel::kFloat32, {}});
-  visit(LinearChoice{LinearKernel::kFewRows, {}});
-  visit(LinearChoice{LinearKernel::kManyRows, {}});
+  if (!facts.is_cuda()) return visit(LinearChoice{LinearKernel::kCpu, {}, {}});
+  if (problem.dtype == DType::kFloat32) return visit(LinearChoice{LinearKernel::kFloat32, {}, {}});
+  if (problem.format == WeightFormat::kDense) {
+    visit(LinearChoice{LinearKernel::kFewRows, FewRowsTiling::plain(problem.rows, problem.outputs, problem.inputs), {}});
+  } else {
+    for_each_few_rows(problem, facts, visit);
+  }
+  visit(LinearChoice{LinearKernel::kManyRows, {}, {}});
   if (!device_code(facts).has_wgmma || !problem.aligned || !problem.rows || !problem.outputs || !problem.inputs) return;
   if (problem.format != WeightFormat::kDense) return for_each_tiling(problem, facts, visit, PackedTileRows());
-  if (problem.rows <= kFewRows) visit(LinearChoice{LinearKernel::kResident, {}});
+  if (problem.rows <= kFewRows) visit(LinearChoice{LinearKernel::kResident, {}, {}});
   for_each_tiling(problem, facts, visit, DenseTileRows());
 }
 
 // Such as "wgmma 48x128 cluster 1x1x4 stages 5": a tile's rows and outputs; row blocks, output blocks and the split.
 std::string name_of(const LinearChoice& choice) {
   const WgmmaTiling& t = choice.tiling;
-  if (choice.kernel != LinearKernel::kWgmma) return kKernelNames[static_cast<int>(choice.kernel)];
   const auto text = [](int number) { return std::to_string(number); };
-  return "wgmma " + text(t.rows) + "x" + text(t.outputs()) + " cluster " + text(t.row_blocks) + "x" +
+  if (const FewRowsTiling& few = choice.few_rows; choice.kernel == LinearKernel::kFewRows)
+    return "few_rows " + text(few.rows) + "x" + text(few.outputs()) + " ring " + text(few.stages);
+  if (choice.kernel != LinearKernel::kWgmma) return kKernelNames[static_cast<int>(choice.kernel)];
+  return "wgmma " + text(t.rows) + "x" + text(t.outputs()) + "x" + text(t.stage_chunks * kInputChunk) + " cluster " + text(t.row_blocks) + "x" +
          text(t.output_blocks) + "x" + text(t.split) + (t.shared_bytes > 128 << 10 ? " whole" : " half");
 }
 

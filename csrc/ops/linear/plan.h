@@ -10,7 +10,8 @@ namespace samebits {
 
 struct LinearChoice {
   LinearKernel kernel;
-  WgmmaTiling tiling;  // for that kernel alone
+  FewRowsTiling few_rows;  // each for its own kernel
+  WgmmaTiling tiling;
 };
 
 // The fastest by the cost model, or `schedule`. Throws for a schedule that the problem does not have. `facts` must be a

@@ -22,16 +22,19 @@ SAMEBITS_DEVICE int first_warp_row() {
 
 // Here x is the tensor core's long side, and a fragment of weights is two of its short ones.
 template <class T, int kRows>
-SAMEBITS_DEVICE void multiply_half(Sums<kRows>& sums, const HalfChunk (&weights)[2], uint32_t staged_x, int h) {
+SAMEBITS_DEVICE void multiply_chunk(Sums<kRows>& sums, const HalfChunk (&weights)[2][2], uint32_t staged_x) {
 #pragma unroll
-  for (int step = 0; step < 2; ++step) {
+  for (int step = 0; step < 4; ++step) {
 #pragma unroll
     for (int f = 0; f < kRows / 2 / 16; ++f) {
       uint32_t x[4];
       const int row = first_warp_row<kRows>() + 16 * f + lane_id() % 16;
-      load_matrices(x, staged_x + swizzled<kChunkBytes>(row, 4 * h + 2 * step + lane_id() / 16));
+      load_matrices(x, staged_x + swizzled<kChunkBytes>(row, 2 * step + lane_id() / 16));
 #pragma unroll
-      for (int o = 0; o < 4; ++o) mma<T>(sums[f][o], x, weights[o / 2][step][o % 2], weights[o / 2][step][o % 2 + 2]);
+      for (int o = 0; o < 4; ++o) {
+        const uint32_t(&own)[4] = weights[o / 2][step / 2][step % 2];
+        mma<T>(sums[f][o], x, own[o % 2], own[o % 2 + 2]);
+      }
     }
   }
 }
@@ -55,7 +58,7 @@ template <class T, WeightFormat kFormat, int kRows>
 __global__ void __launch_bounds__(kThreads)
     many_rows_kernel(const __grid_constant__ LinearParams p, unsigned row_tiles) {
   using Weights = StagedFragment<T, kFormat>;
-  constexpr int kWeightBytes = kWarps * Weights::kBytes, kStageBytes = kWeightBytes + kRows * kChunkBytes;
+  constexpr int kWeightBytes = kWarps * staged_fragment_bytes(kFormat), kStageBytes = kWeightBytes + kRows * kChunkBytes;
   constexpr int kStages = lesser(kSharedBytes / kStageBytes, 4), kWarpRows = kRows / kWarps;
   extern __shared__ __align__(128) char stages[];
   const int first_row = blockIdx.x % row_tiles * kRows, first_output = blockIdx.x / row_tiles * kOutputs;
@@ -63,21 +66,20 @@ __global__ void __launch_bounds__(kThreads)
 
   // Rows past the edge repeat the last real one; their results are never stored.
   const RowCopier<kWarpRows> x(
-      kWarpRows, [&](int i) { return p.x.row<T>(lesser(first_row + warp_id() * kWarpRows + i, p.rows - 1)); });
+      kWarpRows, p.inputs, [&](int i) { return p.x.row<T>(lesser(first_row + warp_id() * kWarpRows + i, p.rows - 1)); });
   const Weights copied(p, first_output + warp_id() * kFragment);
   const auto stage_of = [&](int chunk) { return shared_address(stages) + chunk % kStages * kStageBytes; };
   const auto load_chunk = [&](int chunk) {
     if (chunk < chunks) {
-      copied.copy(p, stage_of(chunk) + warp_id() * Weights::kBytes, chunk, read_policy(false));
-      x.copy_chunk(p.inputs, p.aligned, stage_of(chunk) + kWeightBytes + warp_id() * kWarpRows * kChunkBytes, chunk,
-                   read_policy(false));
+      copied.template copy<1>(p, stage_of(chunk) + warp_id() * staged_fragment_bytes(kFormat), chunk);
+      x.copy_chunk( p.aligned, stage_of(chunk) + kWeightBytes + warp_id() * kWarpRows * kChunkBytes, chunk);
     }
     commit_copies();
   };
 
   take_turn();
   for (int chunk = 0; chunk < kStages - 1; ++chunk) load_chunk(chunk);
-  const Weights own[2] = {{p, first_output + first_warp_output()}, {p, first_output + first_warp_output() + kFragment}};
+  
   Sums<kRows> totals = {};
   for (int chunk = 0; chunk < chunks;) {
     Sums<kRows> sums = {};
@@ -85,15 +87,11 @@ __global__ void __launch_bounds__(kThreads)
       wait_for_copies<kStages - 2>();
       __syncthreads();
       load_chunk(chunk + kStages - 1);
+      HalfChunk weights[2][2];
 #pragma unroll
-      for (int h = 0; h < 2; ++h) {
-        HalfChunk weights[2];
-#pragma unroll
-        for (int i = 0; i < 2; ++i)
-          own[i].read(p, weights[i], stage_of(chunk) + (first_warp_output() / kFragment + i) * Weights::kBytes, chunk,
-                      h);
-        multiply_half<T, kRows>(sums, weights, stage_of(chunk) + kWeightBytes, h);
-      }
+      for (int i = 0; i < 2; ++i)
+        copied.read(weights[i], stage_of(chunk) + (first_warp_output() / kFragment + i) * staged_fragment_bytes(kFormat));
+      multiply_chunk<T, kRows>(sums, weights, stage_of(chunk) + kWeightBytes);
     }
 #pragma unroll
     for (int i = 0; i < kRows / 2; ++i) totals[i / 16][i / 4 % 4][i % 4] += sums[i / 16][i / 4 % 4][i % 4];

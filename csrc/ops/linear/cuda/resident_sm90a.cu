@@ -130,11 +130,11 @@ __global__ void __launch_bounds__(kThreads, kRowFragments == 1 ? 2 : 1)
     return shared_address(x_rings) + slice * x_ring_bytes(p.rows) +
            (chunk - share.first_chunk) % unsigned{kXStages * kStepChunks} * p.rows * kChunkBytes;
   };
-  const RowCopier<8 * kRowFragments> x(p.rows, [&](int row) { return p.x.row<T>(row); });
+  const RowCopier<8 * kRowFragments> x(p.rows, p.inputs, [&](int row) { return p.x.row<T>(row); });
   const auto load_x = [&](int chunk) {
 #pragma unroll
     for (int i = 0; i < kStepChunks; ++i) {
-      if (chunk + i < share.end_chunk) x.copy_chunk(p.inputs, true, x_stage(chunk + i), chunk + i, read_policy(false));
+      if (chunk + i < share.end_chunk) x.copy_chunk(true, x_stage(chunk + i), chunk + i);
     }
     commit_copies();
   };

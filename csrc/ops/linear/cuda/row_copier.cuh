@@ -6,30 +6,49 @@
 
 namespace samebits::cuda {
 
-// A thread copies the same piece of every fourth row.
+// A thread copies the same piece of every fourth row. All that does not change with the chunk is worked out once.
 template <int kRows>
-struct RowCopier {
-  const char* sources[kRows / 4];  // null past the last row
-
+class RowCopier {
+ public:
+  // `count` is at least 1.
   template <class RowAt>
-  SAMEBITS_DEVICE RowCopier(int count, RowAt row_at) {
+  SAMEBITS_DEVICE RowCopier(int count, int inputs, RowAt row_at) {
+    const int piece = lane_id() % 8, row = lane_id() / 8;
 #pragma unroll
-    for (int i = 0; i < kRows / 4; ++i) {
-      const int row = 4 * i + lane_id() / 8;
-      sources[i] = row < count ? reinterpret_cast<const char*>(row_at(row)) : nullptr;
+    for (int i = 0; i < kRows / 4; ++i)
+      sources_[i] = kept(reinterpret_cast<const char*>(row_at(lesser(4 * i + row, count - 1))) + 16 * piece);
+    target_ = kept(swizzled<kChunkBytes>(row, piece));
+    rows_left_ = kept(count - row);
+    bytes_left_ = kept(2 * inputs - 16 * piece);
+  }
+
+  SAMEBITS_DEVICE void copy_chunk(bool aligned, uint32_t stage, unsigned chunk) const {
+    const int left = bytes_left_ - static_cast<int>(chunk * kChunkBytes);
+    // Four rows further on, the swizzle differs in one bit.
+    const auto target = [&](int i) { return stage + (target_ ^ i % 2 * 64) + 4 * i * kChunkBytes; };
+    const auto source = [&](int i) { return sources_[i] + uint64_t{chunk} * kChunkBytes; };
+    if (aligned) {
+#pragma unroll
+      for (int i = 0; i < kRows / 4; ++i) copy_async_if(4 * i < rows_left_, target(i), source(i), left <= 0);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRows / 4; ++i) {
+        if (4 * i < rows_left_) copy_unaligned_piece<half>({target(i), source(i), left});
+      }
     }
   }
 
-  SAMEBITS_DEVICE void copy_chunk(int inputs, bool aligned, uint32_t target, int chunk, uint64_t policy) const {
-    const int piece = lane_id() % 8, offset = chunk * kChunkBytes + piece * 16, bytes = piece_bytes(2 * inputs, offset);
-    copy_pieces<half, kRows / 4>(
-        aligned,
-        [&](int i) {
-          return Piece{target + swizzled<kChunkBytes>(4 * i + lane_id() / 8, piece), sources[i] + offset,
-                       sources[i] ? bytes : -1};
-        },
-        policy);
+  SAMEBITS_DEVICE void prefetch_chunk(unsigned chunk) const {
+#pragma unroll
+    for (const char* source : sources_) {
+      if (static_cast<int>(chunk * kChunkBytes) < bytes_left_) prefetch_line(source + chunk * kChunkBytes);
+    }
   }
+
+ private:
+  const char* sources_[kRows / 4];
+  uint32_t target_;
+  int rows_left_, bytes_left_;
 };
 
 }  // namespace samebits::cuda

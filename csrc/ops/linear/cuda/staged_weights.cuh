@@ -6,54 +6,84 @@
 
 namespace samebits::cuda {
 
-// Packed weights. A fragment past the last tile repeats one of it; its results are never stored.
+// Packed weights: the codes, and then for each pair of outputs its two words of scales for each half of the chunk. A
+// fragment past the last tile repeats one of that tile; its results are never stored.
 template <class T, WeightFormat kFormat>
 class StagedFragment {
  public:
-  static constexpr int kBytes = fragment_bytes(kFormat);
-
-  SAMEBITS_DEVICE StagedFragment(const LinearParams& p, int first_output)
-      : tile_(lesser(first_output / kPackedTile, p.packed.tiles - 1)),
-        fragment_(first_output % kPackedTile / kFragment) {}
-
-  SAMEBITS_DEVICE void copy(const LinearParams& p, uint32_t target, int chunk, uint64_t) const {
-    const char* source = p.packed.block(kFormat, tile_, chunk) + fragment_ * kBytes;
-#pragma unroll
-    for (int byte = 16 * lane_id(), i = 0; i < kBytes / (16 * kWarp); ++i, byte += 16 * kWarp)
-      copy_async<16>(target + byte, source + byte);
-    prefetch_line(p.packed.record(tile_, 2 * chunk) + p.packed.first_word(fragment_, 0));
+  SAMEBITS_DEVICE StagedFragment(const LinearParams& p, int first_output) : zeros_{kept(ZeroPoints<T>::of(p.packed).factor), kept(ZeroPoints<T>::of(p.packed).base)}, own_codes_(kept(16 * lane_id())), own_word_(kept(kCodeBytes + 4 * lane_id())), own_words_(kept(kCodeBytes + lane_id() / 4 * 16)), half_(kept(lane_id() / 2 % 2)) {
+    const int tile = lesser(first_output / kPackedTile, p.packed.tiles - 1), g = lane_id() / 4;
+    const int fragment = first_output % kPackedTile / kFragment;
+    codes_ = kept(p.packed.block(kFormat, tile, 0) + fragment * kCodeBytes + 16 * lane_id());
+    word_ = kept(p.packed.record(tile, 0) + (lane_id() % 2 ? p.packed.second_word(fragment, g) : p.packed.first_word(fragment, g)));
   }
 
-  SAMEBITS_DEVICE void read(const LinearParams& p, HalfChunk& weights, uint32_t staged, int chunk, int h) const {
-    const char* record = p.packed.record(tile_, 2 * chunk + h);
-    const auto word = [&](int byte) { return *reinterpret_cast<const uint32_t*>(record + byte); };
-    const int g = lane_id() / 4;
-    widen_half_chunk<T, kFormat>(weights, load_shared_16(staged + codes_offset(kFormat, h, lane_id())), h,
-                                 {word(p.packed.first_word(fragment_, g)), word(p.packed.second_word(fragment_, g))},
-                                 ZeroPoints<T>::of(p.packed));
+  // This fragment, and those after it in its tile.
+  template <int kFragments>
+  SAMEBITS_DEVICE void copy(const LinearParams& p, uint32_t target, unsigned chunk) const {
+    const char *codes = codes_at(chunk), *word = word_at(p, chunk);
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f, target += staged_fragment_bytes(kFormat), word += word_step(p)) {
+#pragma unroll
+      for (int byte = 0; byte < kCodeBytes; byte += 16 * kWarp)
+        copy_async<16>(target + own_codes_ + byte, codes + f * kCodeBytes + byte);
+      copy_async<4>(target + own_word_, word);
+    }
+  }
+
+  template <int kFragments>
+  SAMEBITS_DEVICE void prefetch(const LinearParams& p, unsigned chunk) const {
+    if (128 * lane_id() < kFragments * kCodeBytes) prefetch_line(codes_at(chunk) + (128 - 16) * lane_id());
+    prefetch_line(word_at(p, chunk));
+  }
+
+  SAMEBITS_DEVICE void read(HalfChunk (&weights)[2], uint32_t staged) const {
+    const uint4 words = load_shared_16(staged + own_words_);
+    const uint4 first = load_shared_16(staged + own_codes_);
+    const uint4 second = kFormat == WeightFormat::kInt4 ? first : load_shared_16(staged + own_codes_ + codes_offset(kFormat, 1, 0));
+    widen_half_chunk<T, kFormat>(weights[0], first, 0, {words.x, words.y}, zeros_);
+    widen_half_chunk<T, kFormat>(weights[1], second, 1, {words.z, words.w}, zeros_);
   }
 
  private:
-  int tile_, fragment_;
+  static constexpr int kCodeBytes = fragment_bytes(kFormat);
+
+  SAMEBITS_DEVICE const char* codes_at(unsigned chunk) const { return codes_ + uint64_t{chunk} * block_bytes(kFormat); }
+  SAMEBITS_DEVICE static int word_step(const LinearParams& p) { return kFormat == WeightFormat::kInt4 ? 32 : p.packed.first_word(1, 0); }
+  SAMEBITS_DEVICE const char* word_at(const LinearParams& p, unsigned chunk) const {
+    return word_ + uint64_t{(2 * chunk + half_) >> p.packed.group_shift} * static_cast<unsigned>(p.packed.record_bytes);
+  }
+
+  ZeroPoints<T> zeros_;
+  uint32_t own_codes_, own_word_, own_words_;  // in a staged fragment: the word that this thread copies, the four it reads
+  uint32_t half_;  // of that word
+  const char *codes_, *word_;  // this thread's, in the first chunk
 };
 
 // Outputs past the edge repeat the last real one.
 template <class T>
 class StagedFragment<T, WeightFormat::kDense> {
  public:
-  static constexpr int kBytes = fragment_bytes(WeightFormat::kDense);
+  
 
   SAMEBITS_DEVICE StagedFragment(const LinearParams& p, int first_output)
-      : rows_(kFragment, [&](int i) { return p.weight_row<T>(lesser(first_output + i, p.outputs - 1)); }) {}
+      : rows_(kFragment, p.inputs, [&](int i) { return p.weight_row<T>(lesser(first_output + i, p.outputs - 1)); }) {}
 
-  SAMEBITS_DEVICE void copy(const LinearParams& p, uint32_t target, int chunk, uint64_t policy) const {
-    rows_.copy_chunk(p.inputs, p.aligned, target, chunk, policy);
+  template <int kFragments>
+  SAMEBITS_DEVICE void copy(const LinearParams& p, uint32_t target, int chunk) const {
+    static_assert(kFragments == 1);
+    rows_.copy_chunk( p.aligned, target, chunk);
   }
 
-  SAMEBITS_DEVICE void read(const LinearParams&, HalfChunk& weights, uint32_t staged, int, int h) const {
+  template <int kFragments>
+  SAMEBITS_DEVICE void prefetch(const LinearParams&, int chunk) const {
+rows_.prefetch_chunk(chunk);
+}
+
+  SAMEBITS_DEVICE void read(HalfChunk (&weights)[2], uint32_t staged) const {
 #pragma unroll
-    for (int step = 0; step < 2; ++step)
-      load_matrices(weights[step], staged + swizzled<kChunkBytes>(lane_id() % 16, 4 * h + 2 * step + lane_id() / 16));
+    for (int step = 0; step < 4; ++step)
+      load_matrices(weights[step / 2][step % 2], staged + swizzled<kChunkBytes>(lane_id() % 16, 2 * step + lane_id() / 16));
   }
 
  private:

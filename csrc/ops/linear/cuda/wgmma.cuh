@@ -98,23 +98,32 @@ class Consumer {
   SAMEBITS_DEVICE Consumer(const LinearParams& p, const BlockPlace& place, WgmmaRing& ring, int warp)
       : t_(p.tiling),
         ring_(ring),
-        products_(p, warp),
+        products_(p, warp), warp_(warp),
         releases_(kept(lane_id() < t_.sharers())),
         emptied_(kept(address_in_block(ring.emptied[0].address(),
                                        (place.rank & -t_.sharers()) + (lane_id() & (t_.sharers() - 1))))) {}
 
   // Overwrites `sums` with the chain over the next `chunks` stages, of which there is at least one.
   SAMEBITS_DEVICE void multiply_slice(float (&sums)[kRows / 2], int chunks) {
+    // A group that has ended a slice must wait for its products and add them up. The second group runs a chunk behind
+    // the first, so that the tensor cores then have the other one's work.
+    const bool staggered = kRows >= 64 && t_.staggered;
+    if (staggered && warp_ >= 4) sync_threads<kMaxGroups * kWarpGroup>(4);
     int chunk = 0;
     uint32_t last_barrier = 0;
 #pragma unroll 1
     do {
+      const uint32_t stage = ring_.stage(t_, at_);
       ring_.wait_until_filled(at_);
-      products_.multiply(sums, ring_.stage(t_, at_), chunk > 0,
-                         [&] { arrive_in_cluster(last_barrier, releases_ && chunk > 0); });
+      products_.multiply(sums, stage, chunk > 0, [&] { arrive_in_cluster(last_barrier, releases_ && chunk > 0); });
+      if (staggered && warp_ < 4 && chunk == 0) sync_threads<kMaxGroups * kWarpGroup>(4);
+      if (++chunk < chunks && kRows <= kMostRowsInPairs && t_.stage_chunks > 1) {
+        products_.multiply(sums, stage + t_.chunk_bytes, true, [] {});
+        ++chunk;
+      }
       last_barrier = emptied_ + sizeof(MBarrier) * at_.stage;
       at_.advance(t_.stages);
-    } while (++chunk < chunks);
+    } while (chunk < chunks);
     wait_for_products<0>();
     arrive_in_cluster(last_barrier, releases_);
     pin_registers(sums);
@@ -124,6 +133,7 @@ class Consumer {
   const WgmmaTiling& t_;
   WgmmaRing& ring_;
   const StageProducts<T, kFormat, kRows> products_;
+  const int warp_;
   const bool releases_;
   const uint32_t emptied_;
   RingCursor at_;
@@ -133,12 +143,14 @@ template <class T, WeightFormat kFormat, int kRows>
 SAMEBITS_DEVICE void consume(const LinearParams& p, const BlockPlace& place, const WgmmaMaps& maps, WgmmaRing& ring,
                              int warp) {
   const WgmmaTiling& t = p.tiling;
-  const bool is_split = registers_for(kFormat, kRows) != Registers::kMost && t.split > 1;
-  const int slice = chunks_per_slice(p.inputs);
+  const bool is_split = registers_for(kFormat, kRows) != Registers::kMost && t.split > 2;
+  const bool is_halved = kRows <= kMostRowsInHalves && t.split == 2;
+  const int slice = place.slice_chunks;
   Consumer<T, kFormat, kRows> consumer(p, place, ring, warp);
   place.for_each_tile(t, [&](int first_row, int first_output) {
     wait_for_earlier_kernels();  // in the loop, so that its set-up comes first
     float totals[kRows / 2] = {};
+    int kept_slices = 0;
 #pragma unroll 1
     for (int chunk = place.first_chunk; chunk < place.end_chunk; chunk += slice) {
       float sums[kRows / 2];
@@ -148,9 +160,18 @@ SAMEBITS_DEVICE void consume(const LinearParams& p, const BlockPlace& place, con
         leave_sums(t, ring, sums, 1, warp);
         break;
       }
+      if (is_halved && place.part == 1) {
+        const Halves<kRows / 2> halves(t, ring);
+        if (chunk + 2 * slice < place.end_chunk) {
+          halves.keep(sums, ++kept_slices);
+          continue;
+        }
+        if (chunk + slice >= place.end_chunk) halves.catch_up(totals, kept_slices);
+      }
 #pragma unroll
       for (int i = 0; i < kRows / 2; ++i) totals[i] += sums[i];
     }
+    if (is_halved && place.part == 0) return Halves<kRows / 2>(t, ring).send(totals, place.rank + t.sharers());
     if (!is_split) return store_tile<T>(p, maps, ring, totals, warp, first_row, first_output);
     meet_consumers(t);
     leave_sums(t, ring, totals, 0, warp);
@@ -169,10 +190,19 @@ __global__ void __launch_bounds__(kMaxGroups* kWarpGroup + producer_threads(kReg
   WgmmaRing& ring = *reinterpret_cast<WgmmaRing*>(memory);
   const WgmmaTiling& t = p.tiling;
   let_next_kernel_start();
-  touch_arguments(p, ring.sink);
+  if (BlockPlace::first_tile(t) >= t.clusters) return wait_for_earlier_kernels();
   if (threadIdx.x < kMaxWgmmaStages) ring.init_stage(threadIdx.x, 2, t.sharers() * t.groups * 4);
+  if (threadIdx.x == kWarp) {
+    ring.turn.init(1), ring.mail.init(1);
+    arrive_expecting(ring.mail, t.rows * t.outputs() * sizeof(float));
+  }
+  if (threadIdx.x == 2 * kWarp) {
+    prefetch_map(maps.x);
+    if (kFormat == WeightFormat::kDense) prefetch_map(maps.weight);
+  }
+  touch_arguments(p, ring.sink);
   fence_async_proxy();
-  t.sharers() > 1 ? meet_cluster() : __syncthreads();
+  t.cluster_blocks() > 1 ? open_cluster() : __syncthreads();
 
   const BlockPlace place(p);
   const int warp = uniform_warp_id(), producer = warp - 4 * t.groups;
@@ -180,7 +210,7 @@ __global__ void __launch_bounds__(kMaxGroups* kWarpGroup + producer_threads(kReg
     if constexpr (kRegisters == Registers::kMost) lower_register_limit<kProducerRegisters>();
     if (producer == 0) produce_weights<kFormat>(p, place, maps.weight, ring);
     if (producer == 1) produce_x(t, place, maps.x, ring);
-    if (t.split > 1) meet_cluster(), leave_cluster();
+    if (t.split > 2) meet_cluster(), leave_cluster();
   } else {
     if constexpr (kRegisters == Registers::kMost) raise_register_limit<kConsumerRegisters>();
     if (threadIdx.x == 0 && maps.has_out) prefetch_map(maps.out);
@@ -192,7 +222,7 @@ template <class T, WeightFormat kFormat, int... kRows>
 void launch_tile(const Backend& backend, const LinearParams& p, const WgmmaMaps& maps,
                  std::integer_sequence<int, kRows...>) {
   const WgmmaTiling& t = p.tiling;
-  const Grid grid{int64_t{t.clusters} * t.cluster_blocks(),
+  const Grid grid{int64_t{t.clusters + t.idle_clusters} * t.cluster_blocks(),
                   t.groups * kWarpGroup + producer_threads(registers_for(kFormat, t.rows)), t.shared_bytes,
                   Carveout::kLargest, t.cluster_blocks()};
   ((t.rows == kRows ? launch_kernel<wgmma_kernel<T, kFormat, kRows>>("linear", backend, grid, p, maps) : void()), ...);
@@ -203,12 +233,12 @@ bool launch_wgmma(const Backend& backend, const LinearParams& p) {
   constexpr bool kDense = kFormat == WeightFormat::kDense;
   const WgmmaTiling& t = p.tiling;
   WgmmaMaps maps{};
-  if (p.x.dims != 1 || !describe_matrix(backend, maps.x, p.x.data, p.rows, p.inputs, p.x.strides[0], t.rows) ||
+  if (p.x.dims != 1 || !describe_matrix(backend, maps.x, p.x.data, p.rows, p.inputs, p.x.strides[0], t.live_rows) ||
       (kDense && !describe_matrix(backend, maps.weight, p.weight, p.outputs, p.inputs, p.weight_stride, t.outputs()))) {
     return false;
   }
-  maps.has_out = t.split == 1 && p.out_aligned && p.out.dims == 1 &&
-                 describe_matrix(backend, maps.out, p.out.data, p.rows, p.outputs, p.out.strides[0], t.rows);
+  maps.has_out = t.split <= 2 && p.out_aligned && p.out.dims == 1 &&
+                 describe_matrix(backend, maps.out, p.out.data, p.rows, p.outputs, p.out.strides[0], t.live_rows);
   const std::conditional_t<kDense, DenseTileRows, PackedTileRows> sizes;
   p.dtype == DType::kFloat16 ? launch_tile<half, kFormat>(backend, p, maps, sizes)
                              : launch_tile<bfloat16, kFormat>(backend, p, maps, sizes);

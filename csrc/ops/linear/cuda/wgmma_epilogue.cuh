@@ -1,4 +1,4 @@
-// The two ways in which the wgmma kernel's sums become results. Thread 4g + t of consumer warp w holds the outputs
+// How the wgmma kernel's sums become results. Thread 4g + t of consumer warp w holds the outputs
 // 16w + g and + 8 of the block's tile, for the rows 2t and 2t + 1 of every 8.
 #pragma once
 
@@ -17,7 +17,7 @@ template <class T>
 SAMEBITS_DEVICE void copy_staged(const LinearParams& p, uint32_t staged, int first_row, int first_output) {
   const int piece = threadIdx.x % 8, output = first_output + 8 * piece;
 #pragma unroll 1
-  for (int row = threadIdx.x % kWarpGroup / 8; row < lesser(p.tiling.rows, p.rows - first_row); row += kWarpGroup / 8) {
+  for (int row = threadIdx.x % kWarpGroup / 8; row < p.tiling.live_rows; row += kWarpGroup / 8) {
     const auto values = bit_cast<Chunk<T>>(load_shared_16(staged + swizzled<kChunkBytes>(row, piece)));
     values.store(p.out.row<T>(first_row + row) + output, p.outputs - output);
   }
@@ -55,6 +55,53 @@ SAMEBITS_DEVICE void store_tile(const LinearParams& p, const WgmmaMaps& maps, co
   }
 }
 
+// Split-K in two. The second block must add its slices to the first one's total, so they wait in slots behind the ring
+// until that has come. Each thread has its own place in a slot.
+template <int kCount>
+class Halves {
+ public:
+  SAMEBITS_DEVICE Halves(const WgmmaTiling& t, WgmmaRing& ring)
+      : ring_(ring), own_(kept(ring.memory() + t.stages * t.stage_bytes + 16 * (threadIdx.x % kWarpGroup) + threadIdx.x / kWarpGroup * kHalvesSlots * kSlotBytes)) {}
+
+  SAMEBITS_DEVICE void send(const float (&totals)[kCount], int rank) const {
+    const uint32_t target = address_in_block(own_, rank), barrier = address_in_block(ring_.mail.address(), rank);
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4)
+      send_to_cluster(target + offset(i), barrier, {totals[i], totals[i + 1], totals[i + 2], totals[i + 3]});
+  }
+
+  // In slot 1 or 2.
+  SAMEBITS_DEVICE void keep(const float (&sums)[kCount], int slot) const {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      store_shared_16(own_ + slot * kSlotBytes + offset(i), {__float_as_uint(sums[i]), __float_as_uint(sums[i + 1]),
+                                                             __float_as_uint(sums[i + 2]), __float_as_uint(sums[i + 3])});
+    }
+  }
+
+  // `totals` holds one slice, or zeros. It becomes the sum of the first half's total, the `slots` kept slices and that.
+  SAMEBITS_DEVICE void catch_up(float (&totals)[kCount], int slots) const {
+    ring_.mail.wait(0);
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      float4 sum = bit_cast<float4>(load_shared_16(own_ + offset(i)));
+#pragma unroll
+      for (int slot = 1; slot < kHalvesSlots; ++slot) {
+        const float4 v = bit_cast<float4>(load_shared_16(own_ + slot * kSlotBytes + offset(i)));
+        if (slot <= slots) sum.x += v.x, sum.y += v.y, sum.z += v.z, sum.w += v.w;
+      }
+      totals[i] += sum.x, totals[i + 1] += sum.y, totals[i + 2] += sum.z, totals[i + 3] += sum.w;
+    }
+  }
+
+ private:
+  static constexpr int kSlotBytes = kWarpGroup * kCount * 4;  // of one warp group
+  SAMEBITS_DEVICE static constexpr int offset(int i) { return 4 * i * kWarpGroup; }
+
+  WgmmaRing& ring_;
+  uint32_t own_;
+};
+
 // Leaves one slice's sums [row][output] where the ring was.
 template <int kCount>
 SAMEBITS_DEVICE void leave_sums(const WgmmaTiling& t, const WgmmaRing& ring, const float (&sums)[kCount], int slot,
@@ -67,8 +114,8 @@ SAMEBITS_DEVICE void leave_sums(const WgmmaTiling& t, const WgmmaRing& ring, con
     store_shared_4(own + (i / 4 * 8 + i % 2) * pitch + i / 2 % 2 * 32, __float_as_uint(sums[i]));
 }
 
-// Split-K: each thread of the cluster reads four outputs of every slice, from whichever block has it, and adds them in
-// order.
+// Split-K in four or eight: each thread of the cluster reads four outputs of every slice, from whichever block has it,
+// and adds them in order.
 template <class T>
 SAMEBITS_DEVICE void add_slices_of_cluster(const LinearParams& p, const BlockPlace& place, const WgmmaRing& ring,
                                            int first_row, int first_output) {
@@ -80,7 +127,7 @@ SAMEBITS_DEVICE void add_slices_of_cluster(const LinearParams& p, const BlockPla
   if (output >= p.outputs) return;
   // Neighbouring rows go to different blocks, so that a few rows are spread too.
 #pragma unroll 1
-  for (int row = (threadIdx.x >> (3 + t.groups)) * t.split + place.part; row < lesser(t.rows, p.rows - first_row);
+  for (int row = (threadIdx.x >> (3 + t.groups)) * t.split + place.part; row < t.live_rows;
        row += 8 * t.split) {
     float4 sums[kMaxSlices] = {};
 #pragma unroll

@@ -13,6 +13,8 @@ struct WgmmaMaps {
 
 // The stages follow this struct.
 struct alignas(kWgmmaHeaderBytes) WgmmaRing : RingBarriers<kMaxWgmmaStages> {
+  MBarrier turn;  // ends once earlier kernels have, since the wait for them cannot be polled
+  MBarrier mail;  // counts the bytes of the first half's total
   uint32_t sink;
 
   SAMEBITS_DEVICE uint32_t memory() const { return shared_address(this + 1); }
@@ -24,7 +26,7 @@ struct alignas(kWgmmaHeaderBytes) WgmmaRing : RingBarriers<kMaxWgmmaStages> {
 // A block's share of its cluster's work. Ranks count row blocks first, then output blocks, then parts of the split.
 struct BlockPlace {
   int rank, row_block, output_block, part;
-  int first_chunk, end_chunk;
+  int first_chunk, end_chunk, slice_chunks, rows;
 
   SAMEBITS_DEVICE explicit BlockPlace(const LinearParams& p) {
     const WgmmaTiling& t = p.tiling;
@@ -32,7 +34,9 @@ struct BlockPlace {
     row_block = rank & (t.row_blocks - 1);
     output_block = rank >> (t.row_blocks - 1) & (t.output_blocks - 1);
     part = rank >> (t.row_blocks + t.output_blocks - 2);
-    const int part_chunks = (kMaxSlices >> (__ffs(t.split) - 1)) * chunks_per_slice(p.inputs);
+    rows = p.rows;
+    slice_chunks = chunks_per_slice(p.inputs);
+    const int part_chunks = (kMaxSlices >> (__ffs(t.split) - 1)) * slice_chunks;
     first_chunk = part * part_chunks;
     end_chunk = lesser(first_chunk + part_chunks, ceil_div(p.inputs, kInputChunk));
   }
@@ -44,7 +48,8 @@ struct BlockPlace {
     const unsigned band_tiles = kBandRowTiles * t.output_tiles, top = tile / band_tiles * kBandRowTiles;
     const unsigned height = lesser<unsigned>(t.row_tiles - top, kBandRowTiles), place = tile % band_tiles;
     const int row = top + place % height, column = place / height;
-    return {(row * t.row_blocks + row_block) * t.rows, (column * t.output_blocks + output_block) * t.outputs()};
+    // The last tile moves back to lie inside x. Rows that two tiles share are stored twice, with the same bits.
+    return {lesser((row * t.row_blocks + row_block) * t.live_rows, rows - t.live_rows), (column * t.output_blocks + output_block) * t.outputs()};
   }
 
   // Calls body(first row, first output) for each of this block's tiles.
@@ -58,8 +63,8 @@ struct BlockPlace {
   }
 };
 
-// copier_for(first row, first output) gives a tile's copy(stage, barrier, chunk). One thread calls that for each stage,
-// which then expects `bytes`.
+// copier_for(first row, first output) gives a tile's copy(stage, barrier, chunk). One thread calls that for each chunk,
+// which brings `bytes`. No stage holds chunks of two slices.
 template <class CopierFor>
 SAMEBITS_DEVICE void fill_ring(const WgmmaTiling& t, const BlockPlace& place, WgmmaRing& ring, int bytes,
                                CopierFor copier_for) {
@@ -67,11 +72,21 @@ SAMEBITS_DEVICE void fill_ring(const WgmmaTiling& t, const BlockPlace& place, Wg
   place.for_each_tile(t, [&](int first_row, int first_output) {
     const auto copy = copier_for(first_row, first_output);
 #pragma unroll 1
-    for (int chunk = place.first_chunk; chunk < place.end_chunk; ++chunk, at.advance(t.stages)) {
-      ring.wait_until_empty(at);
-      if (!elect_one_lane()) continue;
-      arrive_expecting(ring.filled[at.stage], bytes);
-      copy(ring.stage(t, at), ring.filled[at.stage], chunk);
+    for (int chunk = place.first_chunk; chunk < place.end_chunk;) {
+      const int end = lesser(chunk + place.slice_chunks, place.end_chunk);
+#pragma unroll 1
+      do {
+        const bool is_pair = t.stage_chunks > 1 && chunk + 1 < end;
+        const uint32_t stage = ring.stage(t, at);
+        ring.wait_until_empty(at);
+        if (elect_one_lane()) {
+          arrive_expecting(ring.filled[at.stage], bytes << is_pair);
+          copy(stage, ring.filled[at.stage], chunk);
+          if (is_pair) copy(stage + t.chunk_bytes, ring.filled[at.stage], chunk + 1);
+        }
+        chunk += 1 + is_pair;
+        at.advance(t.stages);
+      } while (chunk < end);
     }
   });
   // The block must outlive the other blocks' last arrivals at its barriers.
@@ -95,9 +110,9 @@ struct BoxCopier {
 
 SAMEBITS_DEVICE void produce_x(const WgmmaTiling& t, const BlockPlace& place, const CUtensorMap& map, WgmmaRing& ring) {
   const BoxCopier boxes{map, read_policy(false), place.rank, t.output_blocks > 1 ? t.row_blocks : 0};
-  prefetch_map(map);
   wait_for_earlier_kernels();
-  fill_ring(t, place, ring, t.rows * kChunkBytes, [&](int row, int) {
+  ring.turn.arrive_if(lane_id() == 0);
+  fill_ring(t, place, ring, t.live_rows * kChunkBytes, [&](int row, int) {
     return [&, row](uint32_t stage, MBarrier& filled, int chunk) { boxes.copy(stage, filled, chunk, row); };
   });
 }
@@ -107,15 +122,17 @@ SAMEBITS_DEVICE int packed_tile(const LinearParams& p, int first_output, int gro
   return lesser(first_output / kPackedTile + group, p.packed.tiles - 1);
 }
 
-// Asks L2 for the block's first weights. It is only a hint, so they may still change.
+// Until `turn` has ended, asks L2 for the block's first weights. It is only a hint, so they may still change.
 template <WeightFormat kFormat>
-SAMEBITS_DEVICE void prefetch_weights(const LinearParams& p, const BlockPlace& place, const CUtensorMap& map) {
+SAMEBITS_DEVICE void prefetch_weights(const LinearParams& p, const BlockPlace& place, const CUtensorMap& map, const MBarrier& turn) {
   const WgmmaTiling& t = p.tiling;
   const int2 first = place.corner(t, BlockPlace::first_tile(t));
   const int chunks = lesser(place.end_chunk - place.first_chunk, t.prefetched_chunks);
   if (first.x > 0 || chunks <= 0 || !elect_one_lane()) return;
   if constexpr (kFormat == WeightFormat::kDense) {
-    for (int i = 0; i < chunks; ++i) prefetch_box(map, (place.first_chunk + i) * kChunkBytes, first.y, 0, 0);
+    
+#pragma unroll 1
+    for (int i = 0; i < chunks && !turn.has_ended(0); ++i) prefetch_box(map, (place.first_chunk + i) * kChunkBytes, first.y, 0, 0);
   } else {
     for (int group = 0; group < t.groups; ++group) {
       const int tile = packed_tile(p, first.y, group);
@@ -134,7 +151,7 @@ SAMEBITS_DEVICE void produce_weights(const LinearParams& p, const BlockPlace& pl
   const uint64_t policy = read_policy(t.row_tiles == 1);
   const int x_bytes = t.rows * kChunkBytes;
   if (!p.constant_weight) {
-    prefetch_weights<kFormat>(p, place, map);
+    prefetch_weights<kFormat>(p, place, map, ring.turn);
     wait_for_earlier_kernels();
   }
   if constexpr (kFormat == WeightFormat::kDense) {

@@ -49,6 +49,61 @@ def test_a_model_that_has_adapters_already(device):
     assert_same_bits(model(ids).logits, stock)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "rate"), [("LoraConfig", "lora_dropout"), ("LoHaConfig", "rank_dropout")])
+@pytest.mark.filterwarnings("ignore:samebits left")
+def test_an_adapters_dropout_is_refused_until_eval(kind, rate):
+    peft, ids = pytest.importorskip("peft"), torch.tensor([PROMPT])
+    config = getattr(peft, kind)(target_modules=["q_proj"], task_type="CAUSAL_LM", **{rate: 0.1})
+    model = peft.get_peft_model(patched_on("cpu"), config)
+    with pytest.raises(ValueError, match=rf"q_proj.*{rate}.*call model\.eval\(\)"):
+        model.generate(input_ids=ids, max_new_tokens=1)
+    assert_keeps_the_promise(model.eval())
+
+
+@pytest.mark.parametrize(
+    ("family", "rates", "message"),
+    [
+        ("gpt2", {"attn_pdrop": 0.0, "resid_pdrop": 0.0}, r"transformer\.drop is in training mode with p=0\.1"),
+        ("opt", {"ffn_dim": 32}, r"model\.decoder is in training mode with dropout=0\.1"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:samebits left")
+def test_dropout_in_training_mode_is_refused(family, rates, message):
+    model = model_on("cpu", family, **rates)
+    patch(model)
+    with pytest.raises(ValueError, match=message):
+        model.train()(torch.tensor([PROMPT]))
+
+
+def test_training_mode_without_dropout_is_served():
+    assert_keeps_the_promise(patched_on("cpu").train())
+
+
+def test_a_wrappers_own_dropout_is_refused():
+    wrapper, x = torch.nn.ModuleDict({"model": model_on("cpu"), "drop": torch.nn.Dropout(0.5)}), torch.ones(64)
+    assert patch(wrapper) == []
+    with pytest.raises(ValueError, match="drop is in training mode"):
+        wrapper.drop(x)
+    assert_same_bits(wrapper.eval().drop(x), x)
+    unpatch(wrapper)
+    assert not wrapper.train().drop(x).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["PromptTuningConfig", "PrefixTuningConfig"])
+@pytest.mark.filterwarnings("ignore:Position ids")
+def test_virtual_tokens_are_served_without_left_padding(kind):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(model_on("cpu"), getattr(peft, kind)(task_type="CAUSAL_LM", num_virtual_tokens=4))
+    patch(model.eval())
+    assert_same_bits(generated_logits(model, [PROMPT, random_ids(4)], 2)[:1], generated_logits(model, [PROMPT], 2))
+    padded = [PROMPT, random_ids(9)]
+    for call in (lambda: model(**left_padded(padded)), lambda: generated_logits(model, padded, 2)):
+        with pytest.raises(ValueError, match="virtual tokens"):
+            call()
+
+
 def test_a_resized_head(device):
     model = patched_on(device)
     model.resize_token_embeddings(160, mean_resizing=False)

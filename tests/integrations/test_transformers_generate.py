@@ -9,7 +9,7 @@ import transformers
 from patched_models import PROMPT, inference, left_padded, model_on, patched_on  # noqa: F401
 from samebits.integrations.transformers import patch
 from support import assert_same_bits
-from tiny_models import VOCAB, forced_model, random_ids
+from tiny_models import VOCAB, forced_model, random_ids, sentencepiece_tokenizer
 
 PROMPTS = [[10, 11, 12, 13, 14, 15, 16, 17, 18], PROMPT, [9]]
 
@@ -84,6 +84,22 @@ def test_sampling_reports_the_scores_of_transformers(device, filters):
         want = stock.generate(result.sequences[:, : 4 + step], max_new_tokens=1, **options).scores[0]
         torch.testing.assert_close(scores, want, atol=1e-3, rtol=0)
         assert scores[0, result.sequences[0, 4 + step]].isfinite()
+
+
+@pytest.mark.slow
+def test_a_pipeline_that_seeds_each_call_samples_alike_at_every_batch_size():
+    model = patched_on("cpu", vocab_size=264)
+    tokenizer = sentencepiece_tokenizer(pad_token="<unk>", padding_side="left")
+    pipe = transformers.pipeline("text-generation", model=model, tokenizer=tokenizer, device="cpu")
+
+    def sampled(batch_size):
+        torch.manual_seed(0)
+        return pipe(["a", "a b", "b b a"], batch_size=batch_size, do_sample=True, max_new_tokens=12)
+
+    assert sampled(1) != sampled(3)
+    generate = model.generate
+    model.generate = lambda *args, **kwargs: (torch.manual_seed(0), generate(*args, **kwargs))[1]
+    assert sampled(1) == sampled(2) == sampled(3)
 
 
 def test_samples_have_the_models_distribution(device):

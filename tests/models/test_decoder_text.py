@@ -2,8 +2,10 @@
 
 import random
 
+import numpy
 import pytest
 import tokenizers
+import torch
 import transformers
 
 from samebits import Decoder
@@ -43,6 +45,31 @@ def test_a_prompt_gets_one_start_token_and_no_end_token(add_eos_token):
         assert_same_bits(decoder.logits(text), decoder.logits(ids), text)
     with pytest.raises(ValueError, match="prompt 0 is not valid text"):
         decoder.generate(["a\udcff"])
+
+
+@pytest.mark.parametrize("pad", ["<unk>", "<s>", "</s>"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_padded_tensor_is_refused(pad, side):
+    tokenizer = sentencepiece_tokenizer(pad_token=pad, padding_side=side)
+    decoder = Decoder.from_transformers(tiny_model(vocab_size=264), tokenizer=tokenizer)
+    for kind in ("pt", "np"):
+        by_one = tokenizer(["a b", "a"], padding=True, return_tensors=kind).input_ids
+        alike = tokenizer(["b", "a"], padding="max_length", max_length=4, return_tensors=kind).input_ids
+        for ids, row in ((by_one, 1), (alike, 0)):
+            with pytest.raises(ValueError, match=f"prompt {row} .* padding .* pass strings, or lists"):
+                decoder.generate(ids, 1)
+            assert len(decoder.generate(ids.tolist(), 1)) == 2
+    whole = [[START, A, tokenizer.pad_token_id, A, END], [START, A, A, A, END]]
+    assert decoder.generate(torch.tensor(whole), 2) == decoder.generate(whole, 2)
+
+
+@pytest.mark.parametrize("setting", ["pad_token_id", "eos_token_id"])
+def test_padding_is_found_without_a_tokenizer(tmp_path, setting):
+    model = tiny_model(**{setting: 9})
+    model.save_pretrained(tmp_path)
+    for decoder in (Decoder.from_transformers(model), Decoder.from_pretrained(tmp_path, "cpu")):
+        with pytest.raises(ValueError, match=r"prompt 1 begins with what looks like padding \(id 9\)"):
+            decoder.generate(numpy.array([[5, 6, 7], [9, 6, 7]]), 1)
 
 
 @pytest.mark.parametrize(

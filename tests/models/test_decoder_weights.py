@@ -4,7 +4,9 @@ import copy
 import functools
 import os
 import shutil
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -170,6 +172,37 @@ def test_an_update_during_a_call_is_an_error(device):
         Decoder.from_transformers(model).generate([PROMPT], 3, on_token=lambda *_: model.model.norm.weight.mul_(2))
 
 
+def fused_optimizer(model):
+    ids = torch.tensor([PROMPT])
+    model(ids, labels=ids).loss.backward()
+    return torch.optim.AdamW(model.parameters(), 0.05, fused=True)
+
+
+def test_a_fused_step_during_a_call_is_an_error_for_its_own_model(device):
+    model = tiny_model().to(device)
+    decoder, own, other = Decoder.from_transformers(model), fused_optimizer(model), fused_optimizer(tiny_model())
+    with ThreadPoolExecutor(1) as pool:
+        want = decoder.generate([PROMPT], 3)
+        assert decoder.generate([PROMPT], 3, on_token=lambda *_: pool.submit(other.step).result()) == want
+        with pytest.raises(RuntimeError, match=r"embed_tokens\.weight was written during the call"):
+            decoder.generate([PROMPT], 3, on_token=lambda *_: pool.submit(own.step).result())
+        assert_same_bits(decoder.logits(PROMPT), fresh_logits(model))
+
+
+def test_a_call_within_a_fused_step_is_an_error_unless_the_closure_makes_it():
+    model, began, may_end = tiny_model(), threading.Event(), threading.Event()
+    decoder, optimizer, want = Decoder.from_transformers(model), fused_optimizer(model), fresh_logits(model)
+    assert_same_bits(optimizer.step(lambda: decoder.logits(PROMPT)), want)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(optimizer.step, lambda: (began.set(), may_end.wait()))
+        began.wait()
+        try:
+            with pytest.raises(RuntimeError, match="was written during the call"):
+                decoder.logits(PROMPT)
+        finally:
+            may_end.set()
+
+
 def test_a_loaded_model_does_not_follow_its_file(tmp_path):
     for name in ("first", "other"):
         tiny_model().save_pretrained(tmp_path / name)
@@ -234,6 +267,35 @@ def test_a_changed_module_is_refused_by_name(change, message):
     ):
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_peft_model_is_refused_until_it_is_merged(copies):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(tiny_model(), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
+    for given in (model, model.base_model, model.get_base_model(), torch.compile(model, backend="eager")):
+        with pytest.raises(ValueError, match=r"not supported.*merge_and_unload\(\)"):
+            Decoder.from_transformers(given, copy=copies)
+    want = model(torch.tensor([PROMPT])).logits[0]
+    merged = Decoder.from_transformers(model.merge_and_unload(), copy=copies)
+    torch.testing.assert_close(merged.logits(PROMPT), want, atol=1e-3, rtol=0)
+
+
+def test_a_compiled_model_is_unwrapped():
+    model = tiny_model()
+    decoder = Decoder.from_transformers(torch.compile(model, backend="eager"))
+    train(model)
+    assert_same_bits(decoder.logits(PROMPT), fresh_logits(model))
+
+
+def test_each_way_to_load_points_to_the_other():
+    with pytest.raises(TypeError, match=r"got str.*Decoder\.from_pretrained"):
+        Decoder.from_transformers("name")
+    with pytest.raises(TypeError, match=r"got LlamaForCausalLM.*Decoder\.from_transformers"):
+        Decoder.from_pretrained(tiny_model())
+    with pytest.raises(TypeError, match="PreTrainedModel, got Sequential"):
+        Decoder.from_transformers(nn.Sequential(tiny_model()))
 
 
 def test_a_global_hook_is_refused():

@@ -1,5 +1,6 @@
 """`Decoder`: the public face of the model."""
 
+import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -16,13 +17,14 @@ from samebits.decoder.arguments import (
 )
 from samebits.decoder.drafters import Drafter, DraftModel, Shortlist
 from samebits.decoder.generate import DraftSource, Generation, OnToken, Request, StopReason, decode
+from samebits.decoder.padding import EdgeTokens, edge_tokens, require_unpadded
 from samebits.decoder.passes import PREFILL_ROWS, Segment
 from samebits.decoder.text import continuation
 from samebits.decoder.workspaces import Workspaces
 from samebits.models.checkpoint import ModelName, load_tokenizer, load_transformers_model
 from samebits.models.config import ModelConfig
 from samebits.models.generation import checked_end_tokens, read_end_tokens, warn_of_replaced_settings
-from samebits.models.modules import require_configured_frequencies, require_plain_modules
+from samebits.models.modules import bare_model, require_configured_frequencies, require_plain_modules
 from samebits.models.sources import OwnedModel, SharedModel, stray_tensor
 from samebits.models.transformer import Transformer
 from samebits.ops.attention import plan_attention
@@ -42,11 +44,12 @@ class Decoder:
     """Decodes with Llama, Mistral, Qwen2 and Qwen3 models. Make one with `from_pretrained`."""
 
     def __init__(
-        self, source: OwnedModel | SharedModel, tokenizer: Any | None = None, eos_token_ids: Iterable[int] = ()
+        self, source: OwnedModel | SharedModel, tokenizer: Any | None, eos_token_ids: Iterable[int], edges: EdgeTokens
     ) -> None:
         self.tokenizer = tokenizer
         self.eos_token_ids = tuple(eos_token_ids)
         self._source = source
+        self._edges = edges
         self._workspaces = Workspaces()
         self._agreeing_tokenizer: Any | None = None  # the last draft model's: comparing vocabularies is slow
 
@@ -66,6 +69,11 @@ class Decoder:
             dtype: `None` is the checkpoint's.
             linear_mode: see `samebits.linear`. `"gemm"` and `"batched_gemv"` give up the promise.
         """
+        if not isinstance(name_or_folder, str | os.PathLike):
+            raise TypeError(
+                f"name_or_folder needs to be a string or a path, got {type(name_or_folder).__name__}. For a loaded "
+                "model, use Decoder.from_transformers"
+            )
         device = resolve_device(device)
         require_supported(device)
         check_linear_mode("linear_mode", linear_mode)
@@ -76,7 +84,8 @@ class Decoder:
         ends, state = read_end_tokens(model, tokenizer), model.state_dict()
         warn_of_replaced_settings(model.generation_config)
         model.to_empty(device="meta")  # so that each tensor is freed as soon as it is copied
-        return cls(OwnedModel(config, state, device, dtype, linear_mode), tokenizer, ends)
+        edges = edge_tokens(model.config, model.generation_config)
+        return cls(OwnedModel(config, state, device, dtype, linear_mode), tokenizer, ends, edges)
 
     @classmethod
     def from_transformers(
@@ -98,15 +107,17 @@ class Decoder:
             copy: copies them in any case. That lets the decoder join matrices, which makes a step faster.
         """
         check_linear_mode("linear_mode", linear_mode)
+        hf_model = bare_model(hf_model)
         device = resolve_device(hf_model.device if device is None else device)
         config, dtype = _checked_model(hf_model, device, dtype)
         ends, state = read_end_tokens(hf_model, tokenizer), hf_model.state_dict()
         warn_of_replaced_settings(hf_model.generation_config)
+        edges = edge_tokens(hf_model.config, hf_model.generation_config)
         if not copy and stray_tensor(state, device, dtype) is None:
-            return cls(SharedModel(hf_model, device, dtype, linear_mode), tokenizer, ends)
+            return cls(SharedModel(hf_model, device, dtype, linear_mode), tokenizer, ends, edges)
         require_plain_modules(hf_model, config)
         require_configured_frequencies(hf_model, config)
-        return cls(OwnedModel(config, state, device, dtype, linear_mode), tokenizer, ends)
+        return cls(OwnedModel(config, state, device, dtype, linear_mode), tokenizer, ends, edges)
 
     @property
     def config(self) -> ModelConfig:
@@ -152,7 +163,7 @@ class Decoder:
         """Continues each prompt. Neither the other prompts nor the drafts change a prompt's result.
 
         Args:
-            prompts: strings, which get no chat template, or lists of token ids.
+            prompts: strings, which get no chat template, or lists of token ids. A padded tensor is refused.
             draft: guesses up to `draft_tokens` ahead, which one pass verifies. `"ngram"` looks them up in the text so
                 far; a smaller `Decoder` whose ids mean the same samples them; or pass a `Drafter` of your own.
             temperature, top_k, top_p: as in `samebits.sample`. Temperature 0 is greedy.
@@ -173,6 +184,8 @@ class Decoder:
 
         with self._source.in_use() as model:
             encoded = checked_prompts(prompts, self.tokenizer, model.config)
+            if getattr(prompts, "ndim", None) == 2:
+                require_unpadded(encoded, self.tokenizer, self._edges, self.eos_token_ids)
             # The last new token is never fed back, so it needs no position.
             requests = [
                 Request(index, ids, min(max_new_tokens, model.config.context + 1 - len(ids)), own_seed, end_tokens)

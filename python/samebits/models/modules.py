@@ -1,6 +1,7 @@
 """The decoder reads a model's weights and runs none of its modules, so it refuses a module that was given new code."""
 
 import importlib
+import os
 from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
+from samebits._extras import import_extra
 from samebits.models.config import ARCHITECTURES, ModelConfig
 
 # Whose hooks and wrappers leave a module's meaning alone: they record outputs, ask for gradients, move tensors between
@@ -21,6 +23,21 @@ _HARMLESS_CODE = (
     "torch._dynamo.",
     "samebits.",
 )
+
+
+def bare_model(model: object) -> Any:
+    """The transformers model itself. Of all wrappers, only `torch.compile`'s is known to leave its meaning alone."""
+    model, kind = getattr(model, "_orig_mod", model), import_extra("transformers").PreTrainedModel
+    if isinstance(model, kind):
+        return model
+    got = type(model).__name__
+    if hasattr(model, "peft_config"):
+        raise ValueError(
+            f"peft's {got} is not supported, since the decoder would not run its adapters: pass the result of "
+            "merge_and_unload(), or use samebits.integrations.transformers.patch for one that cannot be merged"
+        )
+    hint = ". For a name or a folder, use Decoder.from_pretrained" if isinstance(model, str | os.PathLike) else ""
+    raise TypeError(f"hf_model needs to be a transformers PreTrainedModel, got {got}{hint}")
 
 
 def require_plain_modules(model: Any, config: ModelConfig) -> None:
@@ -46,7 +63,7 @@ def require_plain_modules(model: Any, config: ModelConfig) -> None:
         if expected and not any(type(module).forward is kind.forward for kind in expected):
             raise ValueError(
                 f"{shown} is a {type(module).__module__}.{type(module).__name__}, which is not supported: the decoder "
-                f"would run it as a {expected[0].__name__}. If it is an adapter, merge it first"
+                f"would run it as a {expected[0].__name__}. If it is an adapter, merge it first with merge_and_unload()"
             )
         for attribute, want in numbers.items():
             got = vars(module).get(attribute, want)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from samebits.models.config import ModelConfig
 from samebits.models.modules import require_configured_frequencies, require_plain_modules
+from samebits.models.optimizers import install_step_hooks, stepped_parameters
 from samebits.models.transformer import Transformer
 from samebits.models.weights import copy_weights, share_weights
 from samebits.ops.library import dtype_name
@@ -73,6 +74,7 @@ class SharedModel:
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, mode: LinearMode) -> None:
         self._model, self.device, self.dtype, self._mode = model, device, dtype, mode
         self._lock = threading.Lock()
+        install_step_hooks()
         self._reading: _Reading | None = self._read(None)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -81,6 +83,7 @@ class SharedModel:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())
+        install_step_hooks()
         finish_queued_work(self.device)
 
     def current(self) -> Transformer:
@@ -90,12 +93,15 @@ class SharedModel:
     @contextmanager
     def in_use(self) -> Iterator[Transformer]:
         """Raises at the end if a weight was written meanwhile: cached keys and later rows would be two models'."""
-        reading = self._refreshed()
-        versions = {name: tensor._version for name, tensor in reading.tensors.items() if not tensor.is_inference()}
-        yield reading.transformer
-        for name, version in versions.items():
-            if reading.tensors[name]._version != version:
-                raise RuntimeError(f"the model's {name} was written during the call: update weights between calls")
+        with stepped_parameters() as stepped:
+            reading = self._refreshed()
+            versions = {name: tensor._version for name, tensor in reading.tensors.items() if not tensor.is_inference()}
+            yield reading.transformer
+        written = [name for name, version in versions.items() if reading.tensors[name]._version != version]
+        if stepped:
+            written += [name for name, parameter in self._model.named_parameters() if id(parameter) in stepped]
+        if written:
+            raise RuntimeError(f"the model's {written[0]} was written during the call: update weights between calls")
 
     def _refreshed(self) -> _Reading:
         with self._lock:

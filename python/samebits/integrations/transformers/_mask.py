@@ -13,6 +13,10 @@ NOT_PLAIN = (
     "takes causal, sliding causal and full masks, and this one is none of them "
     "(packed sequences, chunks, or tokens that see ahead)"
 )
+_GAP = (
+    "cannot skip padding between a sequence's tokens (peft's prompt tuning and prefix tuning put their virtual tokens "
+    "before any left padding, so give them prompts of one length, or one at a time)"
+)
 _ROWS_AT_ONCE = 1024  # bounds the memory that comparing two masks takes
 _NO_END = 2**31 - 1
 
@@ -64,7 +68,7 @@ def _token_runs(padding: Tensor) -> tuple[Tensor, Tensor]:
     starts = (padding.cumsum(1) == 0).sum(1)
     stops = starts + padding.sum(1)
     places = torch.arange(padding.shape[1], device=padding.device)
-    require(~(padding & (places >= stops[:, None])).any(), "cannot skip padding between a sequence's tokens")
+    require(~(padding & (places >= stops[:, None])).any(), _GAP)
     return starts, stops
 
 

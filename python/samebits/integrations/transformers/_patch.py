@@ -11,6 +11,7 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from samebits.integrations.transformers._attention import NAME, register
+from samebits.integrations.transformers._dropout import dropout_guard, require_no_dropout
 from samebits.integrations.transformers._generate import STEPS, has_stock_loop
 from samebits.integrations.transformers._layers import StandIn, is_harmless, replacement
 from samebits.integrations.transformers._positions import position_arguments, with_positions
@@ -95,6 +96,7 @@ class _BeforeCall:
             )
         if _has_changed(self.root):
             _patch_again(self.root)
+        require_no_dropout(model)
         return (args, kwargs) if self.names is None else with_positions(self.names, args, kwargs)
 
 
@@ -154,7 +156,11 @@ def patch(model: nn.Module) -> list[str]:
                 raise ValueError(f"patch: {type(root).__name__} computes attention itself, so samebits cannot serve it")
             if is_on_trial:
                 require_trial(root)
-        forwards = {module: replacement(module) for module in model.modules()}
+        inside = {module for root in roots for module in root.modules()}
+        forwards = {
+            module: replacement(module) or (None if module in inside else dropout_guard(name, module))
+            for name, module in model.named_modules()
+        }
         if left := _left(model, forwards):
             _warn_of(left)  # which may be set to raise
 

@@ -41,7 +41,8 @@ def with_positions(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[s
         positions = counted
     else:
         positions = positions.to(tokens.device)
-        restarts = torch.cat([positions[:, :1] == 0, positions[:, 1:] <= positions[:, :-1]], 1)
+        falls = (positions[:, 1:] <= positions[:, :-1]) & live[:, :-1]  # a gap in the mask has an error of its own
+        restarts = torch.cat([(positions[:, :1] == 0).expand(len(falls), 1), falls], 1)
         require(~(restarts & live & (counted > 0)).any(), NOT_PLAIN)
     positions = positions * live  # so that a row's largest position is that of a token
 

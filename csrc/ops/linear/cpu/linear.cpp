@@ -4,12 +4,29 @@
 
 #include "core/cpu/matrix.h"
 #include "core/cpu/parallel.h"
-#include "samebits/error.h"
 
 namespace samebits::cpu {
 namespace {
 
 constexpr int kTaskWeights = 1 << 18;  // a task's first weights are not prefetched, so it should be long
+
+template <class T>
+float stored_weight(const LinearParams& p, int output, int input) {
+  const PackedWeight& w = p.packed;
+  const int tile = output / 64, fragment = output / 16 % 4, lower = output / 8 % 2, g = output % 8;
+  const int half = input / 32 % 2, word = input / 8 % 4, t = input / 2 % 4, odd = input % 2;
+  const char* codes = w.block(p.format, tile, input / 64) + fragment * fragment_bytes(p.format);
+  const char* record = w.record(tile, input / 32);
+  if (p.format == WeightFormat::kFloat8) {
+    const Float8 code{static_cast<uint8_t>(codes[half * 512 + (4 * g + t) * 16 + word * 4 + lower * 2 + odd])};
+    const char* scale = record + (lower ? w.second_word(fragment, g) : w.first_word(fragment, g));
+    return widen(narrow<T>(widen(code) * *reinterpret_cast<const float*>(scale)));
+  }
+  const int code = codes[(4 * g + t) * 16 + word * 4 + odd * 2 + half] >> 4 * lower & 15;
+  const auto at = [&](int byte) { return widen(reinterpret_cast<const T*>(record + byte)[lower]); };
+  const float zero = w.record_bytes == kLongRecord ? at(w.second_word(fragment, g)) : 8;
+  return widen(narrow<T>((code - zero) * at(w.first_word(fragment, g))));
+}
 
 template <class T>
 void linear_block(const LinearParams& p, Span rows, Span outputs) {
@@ -24,14 +41,27 @@ void linear_block(const LinearParams& p, Span rows, Span outputs) {
       }
     }
   };
-  product.run(p.dtype, outputs, [&](int output) { return p.weight_row<T>(output); }, write);
+  if (p.format == WeightFormat::kDense) {
+    return product.run(p.dtype, outputs, [&](int output) { return p.weight_row<T>(output); }, write);
+  }
+  product.run_steps(outputs, write, [&](PanelRow* dots, int first, Span slice) {
+    alignas(64) WideRow widened[4];
+    const void* panel[kPanel];
+    for (int i = 0; i < kPanel; ++i) panel[i] = widened[i % 4];
+    for (int i = 0, count = lesser(outputs.end - first, kPanel); i < count; i += 4) {
+      const Span span{i, lesser(i + 4, count)};
+      for (int o = span.begin; o < span.end; ++o) {
+        for (int c = 0; c < slice.size(); ++c) widened[o % 4][c] = stored_weight<T>(p, first + o, slice.begin + c);
+      }
+      dot_products(dots, product.inputs(), rows.size(), {DType::kFloat32, panel, span, panel}, {0, slice.size()});
+    }
+  });
 }
 
 }  // namespace
 
 template <Isa isa>
 void launch(Backend<isa> backend, const LinearParams& p) {
-  if (p.format != WeightFormat::kDense) throw Error("quantized_linear: not built for the CPU");
   const double weights = 1.0 * p.outputs * p.inputs, work = weights * (p.rows + kElementWork);
   const int threads = threads_for(backend.context, work), row_blocks = ceil_div(p.rows, kRowBlock);
   // Every thread gets as many ranges, and each range is whole Vecs of outputs.

@@ -9,7 +9,7 @@ from torch import Tensor
 import samebits
 from host_calls import unwritten
 from samebits import reference
-from samebits.ops.quantize import quantization_of
+from samebits.ops.quantized_up import quantization_of
 
 FORMS = [None, "int8", "int4"]
 

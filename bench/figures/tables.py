@@ -225,6 +225,19 @@ def recall() -> str:
     return table(lines, source("recall.py", results))
 
 
+@published
+def perplexity() -> str:
+    results = load("perplexity")
+    [plain] = results.where(layers="bfloat16")
+    lines = (
+        {"Layers": row["layers"].replace("_", " "), "LM head": row["head"], "Perplexity": row.show("perplexity", 2),
+         "Change": f"{float(row['perplexity']) / float(plain['perplexity']) - 1:+.1%}",
+         "In memory, MB": row.show("held_mb", 0), "Read in a step, MB": row.show("read_mb", 0)}
+        for row in results.rows
+    )  # fmt: skip
+    return table(lines, source("perplexity.py", results))
+
+
 def on_each_processor(mode: str, cells: Callable[[list[Row]], Mapping[str, str]]) -> str:
     """`cells` gives one processor's cell for each case, from the rows of its file."""
     runs = {name: load(f"cpu_{mode}{suffix}") for name, suffix in PROCESSORS.items()}

@@ -12,7 +12,8 @@ from samebits.ops.candidate_head import candidate_head, plan_candidate_head
 from samebits.ops.device import built_architectures, cpu_isa, device_facts
 from samebits.ops.linear import linear, linear_schedules, plan_linear, quantized_linear
 from samebits.ops.mla import mla_attention, mla_write, plan_mla_attention
-from samebits.ops.quantize import quantize_up
+from samebits.ops.quantize import quantize
+from samebits.ops.quantized_up import quantize_up
 from samebits.ops.quantized_weight import QuantizedWeight
 from samebits.ops.rows import add_rmsnorm, embed, gated_silu, rmsnorm, rope
 from samebits.ops.sampling import RowPick, log_probs, sample, select
@@ -60,6 +61,7 @@ __all__ = [
     "plan_candidate_head",
     "plan_linear",
     "plan_mla_attention",
+    "quantize",
     "quantize_up",
     "quantized_linear",
     "reference",

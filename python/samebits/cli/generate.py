@@ -19,6 +19,7 @@ from samebits.decoder.text import encode_prompt
 from samebits.factors import CandidateHead
 from samebits.models.chat import chat_ids, has_chat_format
 from samebits.ops.library import dtype_name
+from samebits.ops.quantized_weight import WEIGHT_FORMATS
 
 Trace = list[tuple[int, bytes]]
 """Each token, and a digest of the logits that chose it."""
@@ -41,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--draft-tokens", type=positive, default=4, metavar="N", help="default: %(default)s")
     parser.add_argument("--device", help="cpu, cuda or cuda:N; default: the GPU, if there is one")
     parser.add_argument("--dtype", choices=DTYPES, help="default: the checkpoint's")
+    parser.add_argument("--quantize", choices=WEIGHT_FORMATS, help="round the layers' weights as they are loaded")
     parser.add_argument(
         "--check", action="store_true", help="decode again without drafts, and exit with 1 if any bit differs"
     )
@@ -57,7 +59,7 @@ def _digest(logits: Tensor) -> bytes:
 def _drafting(arguments: argparse.Namespace, target: Decoder) -> dict[str, Any]:
     draft, head = arguments.draft, None
     if draft not in (None, "ngram"):
-        draft = Decoder.from_pretrained(draft, target.device, arguments.dtype)
+        draft = Decoder.from_pretrained(draft, target.device, arguments.dtype, quantize=arguments.quantize)
         if arguments.draft_head is not None:
             head = CandidateHead.from_file(arguments.draft_head, draft.lm_head, max_rows=1)
     return {"draft": draft, "draft_tokens": arguments.draft_tokens, "draft_head": head}
@@ -85,7 +87,7 @@ def run(arguments: argparse.Namespace) -> int:
     settings = {name: getattr(arguments, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")}
     checked_sampling(arguments.temperature, arguments.top_k, arguments.top_p)  # before the wait for a model
     checked_seeds(arguments.seed, 1)
-    decoder = Decoder.from_pretrained(arguments.model, arguments.device, arguments.dtype)
+    decoder = Decoder.from_pretrained(arguments.model, arguments.device, arguments.dtype, quantize=arguments.quantize)
     if decoder.tokenizer is None:
         raise ValueError(f"the folder {arguments.model} has no tokenizer")
     ids = _prompt_ids(decoder.tokenizer, arguments.prompt)
@@ -108,9 +110,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     print()
     passed = not arguments.check or _check(decoder, ids, settings, trace)
-    count = len(result.tokens)
+    count, weights = len(result.tokens), f", {arguments.quantize} weights" if arguments.quantize else ""
     print(
         f"{count} tokens, {count / seconds:.1f} tokens/s, {count / result.passes:.2f} tokens per pass "
-        f"({decoder.device}, {dtype_name(decoder.dtype)})"
+        f"({decoder.device}, {dtype_name(decoder.dtype)}{weights})"
     )
     return 0 if passed else 1

@@ -31,6 +31,7 @@ from samebits.ops.attention import plan_attention
 from samebits.ops.device import DeviceLike, require_supported, resolve_device
 from samebits.ops.library import dtype_name
 from samebits.ops.linear import LinearMode, check_linear_mode
+from samebits.ops.quantized_weight import WEIGHT_FORMATS, WeightFormat
 
 if TYPE_CHECKING:
     from samebits.factors import CandidateHead
@@ -60,13 +61,16 @@ class Decoder:
         device: DeviceLike = None,
         dtype: torch.dtype | str | None = None,
         *,
+        quantize: WeightFormat | None = None,
         linear_mode: LinearMode = "fixed",
     ) -> "Decoder":
         """Loads a model and its tokenizer into memory of its own. Needs the `hf` extra.
 
         Args:
             device: `None` is the GPU if there is one and this build has CUDA, and otherwise the CPU.
-            dtype: `None` is the checkpoint's.
+            dtype: `None` is the checkpoint's, or bfloat16 for a float32 checkpoint that is to be quantised.
+            quantize: `"int4"` or `"float8"` puts each of the layers' matrices through `samebits.quantize`, with its
+                defaults. The embedding and the LM head keep 16 bits.
             linear_mode: see `samebits.linear`. `"gemm"` and `"batched_gemv"` give up the promise.
         """
         if not isinstance(name_or_folder, str | os.PathLike):
@@ -78,14 +82,18 @@ class Decoder:
         require_supported(device)
         check_linear_mode("linear_mode", linear_mode)
         dtype = None if dtype is None else _checked_dtype(dtype)
+        if quantize is not None:
+            _check_quantize(quantize, dtype, linear_mode)
         model = load_transformers_model(name_or_folder, dtype, ModelConfig.from_transformers)
+        if quantize is not None and model.dtype == torch.float32:
+            dtype = torch.bfloat16
         tokenizer = load_tokenizer(name_or_folder)
         config, dtype = _checked_model(model, device, dtype)
         ends, state = read_end_tokens(model, tokenizer), model.state_dict()
         warn_of_replaced_settings(model.generation_config)
         model.to_empty(device="meta")  # so that each tensor is freed as soon as it is copied
         edges = edge_tokens(model.config, model.generation_config)
-        return cls(OwnedModel(config, state, device, dtype, linear_mode), tokenizer, ends, edges)
+        return cls(OwnedModel(config, state, device, dtype, linear_mode, quantize), tokenizer, ends, edges)
 
     @classmethod
     def from_transformers(
@@ -139,7 +147,7 @@ class Decoder:
     @property
     def lm_head(self) -> Tensor:
         """The output matrix `[vocab, hidden]`, from which a `CandidateHead` is made."""
-        return self._model.weights.head.weight
+        return self._model.weights.lm_head
 
     @property
     def _model(self) -> Transformer:
@@ -218,7 +226,7 @@ class Decoder:
         if isinstance(draft, Decoder):
             self._check_draft_model(draft)
             model = draft._model
-            return DraftModel(model, None if head is None else _shortlist(head, model.weights.head.weight))
+            return DraftModel(model, None if head is None else _shortlist(head, model.weights.lm_head))
         if head is not None:
             raise ValueError("draft_head needs draft to be a Decoder: the target always uses its full head")
         if draft is None or isinstance(draft, Drafter):
@@ -267,6 +275,15 @@ def _checked_dtype(dtype: torch.dtype | str) -> torch.dtype:
     if name not in DTYPES:
         raise ValueError(f"dtype needs to be one of {', '.join(DTYPES)}, got {name}")
     return DTYPES[name]
+
+
+def _check_quantize(quantize: str, dtype: torch.dtype | None, linear_mode: LinearMode) -> None:
+    if quantize not in WEIGHT_FORMATS:
+        raise ValueError(f"quantize needs to be None, 'int4' or 'float8', got {quantize!r}")
+    if dtype == torch.float32:
+        raise ValueError("quantize needs dtype float16 or bfloat16, got float32")
+    if linear_mode != "fixed":
+        raise ValueError(f"quantize needs linear_mode='fixed', got {linear_mode!r}")
 
 
 def _shortlist(head: "CandidateHead", lm_head: Tensor) -> Shortlist:

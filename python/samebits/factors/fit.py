@@ -9,7 +9,7 @@ from torch import Tensor
 
 from samebits.factors.file import Factors, head_fingerprint
 from samebits.ops.candidate_head import plan_candidate_head
-from samebits.ops.quantize import Quantization, quantize_up
+from samebits.ops.quantized_up import Quantization, quantize_up
 
 _RIDGE = 1e-3  # of the median eigenvalue
 _ROWS_AT_ONCE = 1024  # of the states or of the head; bounds the temporaries

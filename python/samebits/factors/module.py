@@ -7,7 +7,7 @@ from samebits._host import CandidateHeadPlan
 from samebits._text import FileName
 from samebits.factors.file import Factors, head_fingerprint
 from samebits.ops.candidate_head import candidate_head, plan_candidate_head
-from samebits.ops.quantize import quantization_of
+from samebits.ops.quantized_up import quantization_of
 
 
 def _aligned(matrix: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from samebits.factors.recall import Recall, measure_recall
 from samebits.factors.states import Progress, sampled_states, text_states
 from samebits.models.checkpoint import load_tokenizer, load_transformers_model
 from samebits.ops.device import DeviceLike, require_supported, resolve_device
-from samebits.ops.quantize import Quantization
+from samebits.ops.quantized_up import Quantization
 
 DEFAULT_POSITIONS = 16_384
 _HELD_OUT = 8  # every eighth prompt, and every eighth piece of text

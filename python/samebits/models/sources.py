@@ -15,6 +15,7 @@ from samebits.models.transformer import Transformer
 from samebits.models.weights import copy_weights, share_weights
 from samebits.ops.library import dtype_name
 from samebits.ops.linear import LinearMode
+from samebits.ops.quantized_weight import WeightFormat
 
 
 def finish_queued_work(device: torch.device) -> None:
@@ -32,10 +33,11 @@ class OwnedModel:
     """A copy of every weight, with q, k and v joined into one matrix, and gate and up into another."""
 
     def __init__(
-        self, config: ModelConfig, state: dict[str, Tensor], device: torch.device, dtype: torch.dtype, mode: LinearMode
-    ) -> None:
+        self, config: ModelConfig, state: dict[str, Tensor], device: torch.device, dtype: torch.dtype, mode: LinearMode,
+        quantize: WeightFormat | None = None,
+    ) -> None:  # fmt: skip
         """Empties `state` as it goes, which frees each tensor that nobody else holds."""
-        self._transformer = Transformer(config, copy_weights(config, state, device, dtype), mode)
+        self._transformer = Transformer(config, copy_weights(config, state, device, dtype, quantize), mode)
         finish_queued_work(device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -79,7 +79,7 @@ class Transformer:
         return rows.view(1, rows.shape[0], -1, self.config.head_dim).transpose(1, 2)
 
     def _project_all(self, x: Tensor, parts: Projections, later: Projection) -> Tensor:
-        widths = [len(part.weight) for part in parts]
+        widths = [part.weight.shape[0] for part in parts]
         joined = x.new_empty(size=(x.shape[0], sum(widths)))
         for part, following, out in zip(parts, (*parts[1:], later), joined.split_with_sizes(widths, 1), strict=True):
             self._project(x, part, following, out)

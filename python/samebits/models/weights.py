@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from samebits.models.config import ModelConfig
+from samebits.ops.packing import TILE
+from samebits.ops.quantize import quantize
+from samebits.ops.quantized_weight import QuantizedWeight, WeightFormat, join
 
 
 @dataclass(frozen=True)
 class Projection:
-    weight: Tensor
+    weight: Tensor | QuantizedWeight
     bias: Tensor | None
 
 
@@ -36,12 +39,19 @@ class Weights:
     embedding: Tensor
     layers: tuple[Layer, ...]
     final_norm: Tensor
-    head: Projection
+    lm_head: Tensor
+    head_bias: Tensor | None
     inv_freq: Tensor
 
+    @property
+    def head(self) -> Projection:
+        return Projection(self.lm_head, self.head_bias)
 
-def copy_weights(config: ModelConfig, state: dict[str, Tensor], device: torch.device, dtype: torch.dtype) -> Weights:
-    """Empties `state`."""
+
+def copy_weights(
+    config: ModelConfig, state: dict[str, Tensor], device: torch.device, dtype: torch.dtype, form: WeightFormat | None
+) -> Weights:
+    """Empties `state`. With a `form`, the layers' matrices are quantised one by one as they reach the device."""
 
     def joined(parts: Sequence[Tensor]) -> Tensor:
         # Copied straight into place: parts made and freed on the device would leave holes in its allocator.
@@ -51,7 +61,7 @@ def copy_weights(config: ModelConfig, state: dict[str, Tensor], device: torch.de
             target.copy_(part)
         return whole
 
-    return _take_all(config, _TensorSource(state, joined, joins=True), device)
+    return _take_all(config, _TensorSource(state, joined, joins=True, form=form), device)
 
 
 def share_weights(
@@ -73,8 +83,11 @@ def share_weights(
 class _TensorSource:
     """Hands out each tensor of a state dict once, so that one which the decoder would ignore is noticed."""
 
-    def __init__(self, state: dict[str, Tensor], place: Callable[[Sequence[Tensor]], Tensor], joins: bool) -> None:
-        self._state, self._place, self._joins = state, place, joins
+    def __init__(
+        self, state: dict[str, Tensor], place: Callable[[Sequence[Tensor]], Tensor], joins: bool,
+        form: WeightFormat | None = None,
+    ) -> None:  # fmt: skip
+        self._state, self._place, self._joins, self._form = state, place, joins, form
 
     def take(self, *names: str) -> Tensor:
         """The named tensors, joined along their first dimension."""
@@ -90,12 +103,24 @@ class _TensorSource:
         return self.take(*names) if names[0] in self._state else None
 
     def projection(self, *modules: str) -> Projection:
-        weight = self.take(*(f"{module}.weight" for module in modules))
+        names = [f"{module}.weight" for module in modules]
+        weight = (
+            self.take(*names) if self._form is None else join([self._quantized(name, self._form) for name in names])
+        )
         return Projection(weight, self.take_optional(*(f"{module}.bias" for module in modules)))
 
     def projections(self, *modules: str) -> Projections:
         alike = len({f"{module}.bias" in self._state for module in modules}) == 1
-        return (self.projection(*modules),) if self._joins and alike else tuple(map(self.projection, modules))
+        # Each matrix is quantised alone, so that no block of scales spans two. Packed ones join only at a tile's edge.
+        fit = self._form is None or all(len(self._state[f"{module}.weight"]) % TILE == 0 for module in modules[:-1])
+        return (self.projection(*modules),) if self._joins and alike and fit else tuple(map(self.projection, modules))
+
+    def _quantized(self, name: str, form: WeightFormat) -> QuantizedWeight:
+        weight = self.take(name)
+        try:
+            return quantize(weight, form)
+        except ValueError as error:
+            raise ValueError(f"the model's {name} cannot be quantised ({error})") from error
 
     def discard_if_tied(self, name: str, to: str) -> bool:
         one, other = self._state.get(name), self._state.get(to)
@@ -116,12 +141,14 @@ def _view_of(tensor: Tensor) -> tuple[object, ...]:
 def _take_all(config: ModelConfig, tensors: _TensorSource, device: torch.device) -> Weights:
     tied = tensors.discard_if_tied("lm_head.weight", to="model.embed_tokens.weight")
     embedding = tensors.take("model.embed_tokens.weight")
-    head = Projection(embedding, None) if tied else tensors.projection("lm_head")
+    lm_head, head_bias = embedding, None
+    if not tied:
+        lm_head, head_bias = tensors.take("lm_head.weight"), tensors.take_optional("lm_head.bias")
     layers = tuple(_take_layer(tensors, f"model.layers.{i}.") for i in range(len(config.windows)))
     final_norm = tensors.take("model.norm.weight")
     tensors.require_all_used()
     inv_freq = torch.tensor(config.rotary.inv_freq, dtype=torch.float32, device=device)
-    return Weights(embedding, layers, final_norm, head, inv_freq)
+    return Weights(embedding, layers, final_norm, lm_head, head_bias, inv_freq)
 
 
 def _take_layer(tensors: _TensorSource, layer: str) -> Layer:

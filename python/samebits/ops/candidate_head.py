@@ -7,7 +7,7 @@ from samebits import _host
 from samebits._host import CandidateHeadPlan, DeviceFacts
 from samebits.ops.device import DeviceLike, device_facts
 from samebits.ops.library import dtype_name, ops, refuse_gradients
-from samebits.ops.quantize import Quantization, stored_dtype
+from samebits.ops.quantized_up import Quantization, stored_dtype
 
 MAX_CANDIDATES = 256
 

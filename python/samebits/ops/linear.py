@@ -45,7 +45,7 @@ def linear(
     *,
     mode: LinearMode = "fixed",
     constant_weight: bool = False,
-    next_weight: Tensor | None = None,
+    next_weight: Tensor | QuantizedWeight | None = None,
     schedule: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -59,12 +59,12 @@ def linear(
         constant_weight: your word that no earlier kernel on the stream is still writing `weight`, which lets the GPU
             start loading it before that kernel ends.
         next_weight: a matrix that a later call will read. The GPU may fetch part of it into L2 as this call ends,
-            while memory would be idle. It changes no result, and a quantised product ignores it.
+            while memory would be idle. It changes no result, and is ignored if either matrix is quantised.
         schedule: forces one of `linear_schedules`. It changes no bit.
     """
+    if mode != "fixed" and (schedule is not None or isinstance(weight, QuantizedWeight)):
+        raise ValueError(f"linear: a schedule or a QuantizedWeight needs mode='fixed', got {mode!r}")
     if isinstance(weight, QuantizedWeight):
-        if mode != "fixed":
-            raise ValueError(f"linear: a QuantizedWeight needs mode='fixed', got {mode!r}")
         if x.dtype != weight.dtype or x.shape[-1:] != weight.shape[1:]:
             raise RuntimeError(
                 f"linear: x needs the weight's dtype {dtype_name(weight.dtype)} and shape [..., {weight.shape[1]}], "
@@ -74,6 +74,8 @@ def linear(
             x, weight.codes, weight.scales, bias, outputs=weight.shape[0], constant_weight=constant_weight,
             schedule=schedule, out=out,
         )  # fmt: skip
+    if isinstance(next_weight, QuantizedWeight):
+        next_weight = None
     refuse_gradients("linear", x=x, weight=weight, bias=bias, next_weight=next_weight, out=out)
     if out is None:
         out = x.new_empty(size=(*x.shape[:-1], *weight.shape[:1]))
@@ -101,7 +103,10 @@ def quantized_linear(
     schedule: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`linear` of `x [..., K]` and the packed tensors of a `QuantizedWeight` with `outputs` rows, as `[..., outputs]`."""
+    """`linear` of `x [..., K]` and the `codes` and `scales` of a `QuantizedWeight [outputs, K]`, as `[..., outputs]`.
+
+    Prefer `linear(x, weight)`, which also checks the dtype and the exact `K`: the packed tensors do not hold them.
+    """
     refuse_gradients("quantized_linear", x=x, codes=codes, scales=scales, bias=bias, out=out)
     if out is None:
         out = x.new_empty(size=(*x.shape[:-1], outputs))
@@ -122,9 +127,10 @@ def plan_linear(
     schedule: str | None = None,
     device: DeviceLike | DeviceFacts = None,
 ) -> LinearPlan:
-    """The plan that `linear` follows for these sizes. It launches nothing, and raises for a call that would be refused.
+    """The plan that `linear` follows for these sizes. It launches nothing, and raises if the call would be refused.
 
     Args:
+        quantize: the format of a `QuantizedWeight`, or `None` for a plain matrix.
         aligned: whether every row of `x`, and of a 16-bit weight, starts on a multiple of 16 bytes.
         schedule: gives that schedule's plan, in place of the one with the least estimated time.
     """

@@ -1,63 +1,114 @@
-"""The stored forms of the candidate head's `up`."""
+"""`quantize`: rounds a matrix to the nearest int4 or float8 codes.
 
-from typing import Literal
+Every step is exact or correctly rounded, so all devices give the same codes and scales.
+"""
+
+from typing import get_args
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-Quantization = Literal["int8", "int4"]
+from samebits.ops.packing import BLOCK, FLOAT8, MIDDLE_CODE, Unpacked, bands, count_of, spread
+from samebits.ops.quantized_weight import (
+    WEIGHT_DTYPES,
+    WEIGHT_FORMATS,
+    QuantizedWeight,
+    ScalePer,
+    WeightFormat,
+    checked_matrix,
+    float8_group_size,
+    from_bands,
+    require_group_size,
+)
 
-INT4_GROUP = 64
-_STORED_DTYPES: dict[Quantization, torch.dtype] = {"int8": torch.int8, "int4": torch.uint8}
-_ROWS_AT_ONCE = 4096  # bounds the float32 copies
-
-
-def stored_dtype(op: str, quantize: Quantization | None, dtype: torch.dtype) -> torch.dtype:
-    """The dtype of `up`, when the other tensors have `dtype`."""
-    if quantize is not None and quantize not in _STORED_DTYPES:
-        raise ValueError(f"{op}: quantize needs to be int8 or int4, got {quantize!r}")
-    return dtype if quantize is None else _STORED_DTYPES[quantize]
-
-
-def quantization_of(up: Tensor) -> Quantization | None:
-    return next((name for name, dtype in _STORED_DTYPES.items() if dtype == up.dtype), None)
-
-
-def _codes(values: Tensor, scale: Tensor, low: int, high: int) -> Tensor:
-    return (values / scale.float()).nan_to_num(0).round().clamp(low, high)
+_LARGEST_FLOAT8 = 448
 
 
-def _to_int8(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    scale = (rows.abs().amax(1, keepdim=True) / 127).to(dtype)
-    return _codes(rows, scale, -127, 127).to(torch.int8), scale[:, 0]
-
-
-def _to_int4(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    rank = rows.shape[1]
-    # Repeating the last column fills a short group without widening its range.
-    groups = torch.cat([rows, rows[:, -1:].expand(-1, -rank % INT4_GROUP)], 1).unflatten(1, (-1, INT4_GROUP))
-    offset = groups.amin(-1, keepdim=True).to(dtype)
-    scale = ((groups.amax(-1, keepdim=True) - offset.float()) / 15).to(dtype)
-    codes = _codes(groups - offset.float(), scale, 0, 15).to(torch.uint8).flatten(1)[:, :rank]
-    return codes[:, 0::2] | codes[:, 1::2] << 4, torch.cat([scale, offset], -1)
-
-
-@torch.no_grad()
-def quantize_up(up: Tensor, quantize: Quantization, *, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
-    """Rounds `up [V, r]` to the `(up, up_scale)` that `candidate_head` reads.
-
-    `"int8"` gives int8 `[V, r]`, and a scale for each row, `[V]`. `"int4"` gives uint8 `[V, r / 2]` with the even
-    column in the low four bits, and a scale and an offset for each 64 columns, `[V, ceil(r / 64), 2]`.
+def quantize(
+    weight: Tensor, format: WeightFormat, group_size: int = 64, zero_points: bool = True, scale_per: ScalePer = "block"
+) -> QuantizedWeight:
+    """Rounds a float16 or bfloat16 `weight [N, K]` to `"int4"` or `"float8"` (e4m3), on its own device.
 
     Args:
-        dtype: of `up_scale`, which must be that of the hidden states. The default is `up`'s.
+        group_size: in int4, the consecutive inputs of one output that share a scale: 32, 64 or 128.
+        zero_points: in int4, whether each group has its own code for zero. Without them, that code is 8.
+        scale_per: in float8, what shares a scale: a `"block"` of 128 x 128, an `"output"`, or the `"tensor"`.
     """
-    convert = _to_int8 if quantize == "int8" else _to_int4
-    if quantize not in _STORED_DTYPES:
-        raise ValueError(f"quantize_up: quantize needs to be int8 or int4, got {quantize!r}")
-    if up.ndim != 2 or not up.is_floating_point() or up.numel() == 0 or up.shape[1] % 16 != 0:
-        raise ValueError(
-            f"quantize_up: up needs to be a floating [V, r] with r a multiple of 16, got {up.dtype} {list(up.shape)}"
-        )
-    codes, scales = zip(*(convert(rows.float(), dtype or up.dtype) for rows in up.split(_ROWS_AT_ONCE)), strict=True)
-    return torch.cat(codes), torch.cat(scales)
+    shape = checked_matrix("quantize", "weight", weight, WEIGHT_DTYPES)
+    if format not in WEIGHT_FORMATS:
+        raise ValueError(f"quantize: format needs to be 'int4' or 'float8', got {format!r}")
+    weight = weight.detach()
+
+    def finite(rows: slice) -> Tensor:
+        values = weight[rows].float()
+        if not values.isfinite().all():
+            raise ValueError("quantize: weight needs to be finite, got NaN or infinity")
+        return values
+
+    if format == "int4":
+        require_group_size("quantize", group_size)
+        if scale_per != "block":
+            raise ValueError("quantize: scale_per is for float8; int4 takes group_size")
+        return from_bands(
+            "quantize", lambda rows: _to_int4(finite(rows), group_size, zero_points, weight.dtype), shape, weight.dtype,
+            group_size=group_size,
+        )  # fmt: skip
+
+    if scale_per not in get_args(ScalePer):
+        raise ValueError(f"quantize: scale_per needs to be 'block', 'output' or 'tensor', got {scale_per!r}")
+    if group_size != 64 or not zero_points:
+        raise ValueError("quantize: group_size and zero_points are for int4; float8 takes scale_per")
+    overall = None
+    if scale_per == "tensor" and weight.numel():
+        overall = torch.stack([finite(rows).abs().amax() for rows in bands(*shape)]).amax()
+    return from_bands(
+        "quantize", lambda rows: _to_float8(finite(rows), scale_per, overall), shape, weight.dtype, scale_per=scale_per
+    )
+
+
+def nearest_steps(values: Tensor, scale: Tensor) -> Tensor:
+    """`values / scale` in whole numbers, where 0 / 0 is 0."""
+    return (values / scale.float()).nan_to_num_(0).round_()
+
+
+def _grouped(values: Tensor, size: int) -> Tensor:
+    """`[n, groups, size]`. The zeros that fill the last group change no range, since every range holds zero."""
+    count, width = values.shape
+    return pad(values, (0, -width % size)).reshape(count, count_of(width, size), size)
+
+
+def _least_scale(reach: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
+    """The least value of `dtype` of which so many steps cover `reach`. The nearest could clip much, if subnormal."""
+    # A GPU would turn a division by a Python number into a product with its reciprocal.
+    exact = reach.double().abs() / torch.full_like(reach, steps, dtype=torch.float64)
+    nearest = exact.float().to(dtype)
+    bits = nearest.view(torch.int32 if dtype == torch.float32 else torch.int16)
+    return (bits + (nearest.double() < exact)).view(dtype)
+
+
+def _to_int4(values: Tensor, group_size: int, has_zero_points: bool, dtype: torch.dtype) -> Unpacked:
+    groups = _grouped(values, group_size)
+    below, above = -groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
+    if has_zero_points:
+        scales = _least_scale(above.double() + below.double(), 15, dtype)
+        zeros = nearest_steps(below, scales)
+    else:
+        scales = _least_scale(above, 15 - MIDDLE_CODE, dtype).maximum(_least_scale(below, MIDDLE_CODE, dtype))
+        zeros = torch.full_like(below, MIDDLE_CODE)
+    codes = nearest_steps(groups, scales[..., None]).add_(zeros[..., None]).clamp_(0, 15).byte()
+    zero_points = zeros.byte().to(dtype) if has_zero_points else None  # by way of integers, which have no -0
+    return Unpacked(codes.flatten(1)[:, : values.shape[1]], scales, zero_points, group_size)
+
+
+def _to_float8(values: Tensor, scale_per: ScalePer, overall: Tensor | None) -> Unpacked:
+    count, width = values.shape
+    group_size = float8_group_size(scale_per, width)
+    reach = _grouped(values.abs(), group_size).amax(-1)
+    if scale_per == "block":
+        reach = spread(_grouped(reach.T, BLOCK).amax(-1), BLOCK, count).T
+    elif overall is not None:
+        reach = overall.expand_as(reach)
+    scales = _least_scale(reach.contiguous(), _LARGEST_FLOAT8, torch.float32)
+    codes = (values / spread(scales, group_size, width)).nan_to_num_(0).to(FLOAT8)
+    return Unpacked(codes, scales, None, group_size)

@@ -1,38 +1,233 @@
 """`QuantizedWeight`: a matrix of int4 or float8 codes with their scales, packed for `linear`."""
 
-from dataclasses import dataclass
-from typing import Literal
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
-from samebits.ops.packing import CHUNK, TILE, unpack_codes, unpack_records
+from samebits.ops import packing
+from samebits.ops.library import dtype_name
+from samebits.ops.packing import BLOCK, CHUNK, FLOAT8, GROUP_SIZES, TILE, Unpacked, count_of
 
 WeightFormat = Literal["int4", "float8"]
+ScalePer = Literal["block", "output", "tensor"]
+WEIGHT_FORMATS: tuple[WeightFormat, ...] = get_args(WeightFormat)
+WEIGHT_DTYPES = (torch.float16, torch.bfloat16)
+
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class QuantizedWeight:
-    """A matrix `[N, K]` in int4 or float8."""
+    """A matrix `[N, K]` in int4 or float8, for `linear`. Make one with `quantize`, `from_int4` or `from_float8`."""
 
     codes: Tensor
     scales: Tensor
+    """Both are packed, as `quantized_linear` takes them. Zero points lie among the scales."""
     shape: tuple[int, int]
     dtype: torch.dtype
+    """Of the values that it stands for, and so of the `x` that it multiplies."""
+    group_size: int | None = None
+    """In int4, the inputs that share a scale."""
+    scale_per: ScalePer | None = None
+    """In float8, what shares a scale."""
+
+    @staticmethod
+    def from_int4(
+        codes: Tensor, scales: Tensor, zero_points: Tensor | None = None, *, group_size: int
+    ) -> "QuantizedWeight":
+        """The matrix `(codes - zero_points) * scales`, with each value rounded once to the dtype of the scales.
+
+        Args:
+            codes: integers from 0 to 15, `[N, K]`.
+            scales: float16 or bfloat16, `[N, ceil(K / group_size)]`.
+            zero_points: integers from 0 to 15, in the shape of the scales. `None` is 8 everywhere.
+        """
+        op = "QuantizedWeight.from_int4"
+        require_group_size(op, group_size)
+        outputs, inputs = checked_matrix(op, "codes", codes, _INTEGERS)
+        of_groups = [(outputs, count_of(inputs, group_size))]
+        _require_scales(op, scales, WEIGHT_DTYPES, of_groups, codes.device)
+        if zero_points is not None:
+            _require_beside(op, "zero_points", zero_points, _INTEGERS, of_groups, codes.device)
+
+        def nibbles(name: str, values: Tensor) -> Tensor:
+            if (outside := values[(values < 0) | (values > 15)]).numel():
+                raise ValueError(f"{op}: {name} needs values from 0 to 15, got {int(outside[0])}")
+            return values.byte()
+
+        def band(rows: slice) -> Unpacked:
+            zeros = None if zero_points is None else nibbles("zero_points", zero_points[rows]).to(scales.dtype)
+            return Unpacked(nibbles("codes", codes[rows]), scales[rows], zeros, group_size)
+
+        return from_bands(op, band, (outputs, inputs), scales.dtype, group_size=group_size)
+
+    @staticmethod
+    def from_float8(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> "QuantizedWeight":
+        """The matrix `codes * scales`, with each product computed in float32 and then rounded to `dtype`.
+
+        Args:
+            codes: float8_e4m3fn, `[N, K]`.
+            scales: float32, float16 or bfloat16. `[ceil(N / 128), ceil(K / 128)]` has one for each block, `[N]` or
+                `[N, 1]` one for each output, and `[]` or `[1]` one for the tensor.
+            dtype: float16 or bfloat16.
+        """
+        op = "QuantizedWeight.from_float8"
+        outputs, inputs = checked_matrix(op, "codes", codes, (FLOAT8,))
+        if dtype not in WEIGHT_DTYPES:
+            raise ValueError(f"{op}: dtype needs to be float16 or bfloat16, got {dtype_name(dtype)}")
+        meanings: dict[tuple[int, ...], ScalePer] = {
+            (outputs,): "output", (outputs, 1): "output", (): "tensor", (1,): "tensor",
+            (count_of(outputs, BLOCK), count_of(inputs, BLOCK)): "block",
+        }  # fmt: skip
+        _require_scales(op, scales, (torch.float32, *WEIGHT_DTYPES), list(meanings), codes.device)
+        scale_per = meanings[tuple(scales.shape)]
+
+        def band(rows: slice) -> Unpacked:
+            if codes[rows].float().isnan().any():
+                raise ValueError(f"{op}: codes needs to be finite, got NaN")
+            if scale_per == "block":
+                own = scales[torch.arange(rows.start, rows.stop, device=scales.device) // BLOCK]
+            else:
+                own = scales.reshape(-1, 1).expand(outputs, 1)[rows]
+            return Unpacked(codes[rows], own.float(), None, float8_group_size(scale_per, inputs))
+
+        return from_bands(op, band, (outputs, inputs), dtype, scale_per=scale_per)
+
+    @property
+    def format(self) -> WeightFormat:
+        return "float8" if self.codes.dtype == FLOAT8 else "int4"
+
+    @property
+    def has_zero_points(self) -> bool:
+        return self.scales.shape[2] > TILE
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    @property
+    def nbytes(self) -> int:
+        """Of the codes and the scales, with their padding."""
+        return self.codes.nbytes + self.scales.nbytes
 
     def dequantize(self) -> Tensor:
         """The matrix `[N, K]` that it stands for."""
-        is_int4, width, groups = self.codes.dtype == torch.uint8, self.codes.shape[1] * CHUNK, self.scales.shape[1]
-        size = next(size for size in (32, 64, 128, width) if -(-width // size) == groups)
+        return packing.dequantize(self.codes, self.scales, *self.shape, self.dtype)
 
-        def spread(records: Tensor) -> Tensor:
-            return unpack_records(records).repeat_interleave(size, 1)[:, :width].float()
+    def to(self, device: torch.device | str | int) -> "QuantizedWeight":
+        """The same matrix on a device. Every device has the same layout, so this is a plain copy, or none."""
+        device = torch.device(device)
+        return replace(self, codes=self.codes.to(device), scales=self.scales.to(device))
 
-        codes = unpack_codes(self.codes.view(torch.uint8), is_int4)
-        if is_int4:
-            zeros = spread(self.scales[..., TILE:]) if self.scales.shape[2] > TILE else 8
-            values = (codes.float() - zeros) * spread(self.scales[..., :TILE])
-        else:
-            records = self.scales if self.scales.shape[2] == TILE else self.scales[..., :1].expand(-1, -1, TILE)
-            values = codes.view(torch.float8_e4m3fn).float() * spread(records)
-        return values[: self.shape[0], : self.shape[1]].to(self.dtype).contiguous()
+    def __getstate__(self) -> dict[str, Any]:
+        """The codes travel as bytes, because torch cannot unpickle a float8 tensor."""
+        return {**vars(self), "codes": self.codes.view(torch.uint8)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, codes=state["codes"].view(torch.uint8 if state["scale_per"] is None else FLOAT8))
+
+    def __repr__(self) -> str:
+        int4 = f"group_size={self.group_size}, zero_points={self.has_zero_points}"
+        scheme = int4 if self.format == "int4" else f"scale_per={self.scale_per!r}"
+        return (
+            f"QuantizedWeight({self.format!r}, {scheme}, shape={self.shape}, dtype={self.dtype}, "
+            f"device='{self.device}')"
+        )
+
+
+@torch.no_grad()
+def from_bands(
+    op: str, band: Callable[[slice], Unpacked], shape: tuple[int, int], dtype: torch.dtype, *,
+    group_size: int | None = None, scale_per: ScalePer | None = None,
+) -> QuantizedWeight:  # fmt: skip
+    """Packs a matrix a few rows at a time. `band` gives those rows, and has checked that they hold no NaN."""
+    whole: list[Tensor] = []
+    for rows in packing.bands(*shape):
+        unpacked = band(rows)
+        if not unpacked.values(dtype).isfinite().all():
+            raise ValueError(f"{op}: a code times its scale overflows {dtype_name(dtype)}")
+        parts = packing.pack(unpacked, tiles_share_scales=scale_per in ("block", "tensor"))
+        whole = whole or [part.new_empty((count_of(shape[0], TILE), *part.shape[1:])) for part in parts]
+        for target, part in zip(whole, parts, strict=True):
+            target[packing.tiles_of(rows)] = part
+    return QuantizedWeight(whole[0], whole[1], shape, dtype, group_size, scale_per)
+
+
+def join(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
+    """One matrix below another. They need the same settings and inputs, and all but the last whole tiles."""
+    first = parts[0]
+    codes = torch.cat([part.codes.view(torch.uint8) for part in parts]).view(first.codes.dtype)
+    shape = sum(part.shape[0] for part in parts), first.shape[1]
+    return replace(first, codes=codes, scales=torch.cat([part.scales for part in parts]), shape=shape)
+
+
+def float8_group_size(scale_per: ScalePer, inputs: int) -> int:
+    return BLOCK if scale_per == "block" else max(count_of(inputs, CHUNK), 1) * CHUNK
+
+
+def require_group_size(op: str, group_size: int) -> None:
+    if not isinstance(group_size, int) or group_size not in GROUP_SIZES:
+        raise ValueError(f"{op}: group_size needs to be 32, 64 or 128, got {group_size!r}")
+
+
+def checked_matrix(op: str, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> tuple[int, int]:
+    """Its shape."""
+    _require_dtype(op, name, tensor, dtypes)
+    if tensor.ndim != 2:
+        raise ValueError(f"{op}: {name} needs shape [N, K], got {list(tensor.shape)}")
+    return tensor.shape[0], tensor.shape[1]
+
+
+def _require_dtype(op: str, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{op}: {name} needs to be a tensor, got {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        wanted = " or ".join(map(dtype_name, dtypes))
+        raise ValueError(f"{op}: {name} needs dtype {wanted}, got {dtype_name(tensor.dtype)}")
+
+
+def _require_beside(
+    op: str, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype], shapes: Sequence[tuple[int, ...]],
+    device: torch.device,
+) -> None:  # fmt: skip
+    _require_dtype(op, name, tensor, dtypes)
+    if tuple(tensor.shape) not in shapes:
+        wanted = " or ".join(str(list(shape)) for shape in shapes)
+        raise ValueError(f"{op}: {name} needs shape {wanted}, got {list(tensor.shape)}")
+    if tensor.device != device:
+        raise ValueError(f"{op}: {name} needs to be on {device} like codes, got {tensor.device}")
+
+
+def _require_scales(
+    op: str, scales: Tensor, dtypes: Sequence[torch.dtype], shapes: Sequence[tuple[int, ...]], device: torch.device
+) -> None:
+    _require_beside(op, "scales", scales, dtypes, shapes, device)
+    if not scales.isfinite().all():
+        raise ValueError(f"{op}: scales needs to be finite, got NaN or infinity")
+
+
+def _flatten(weight: QuantizedWeight) -> tuple[list[Any], Any]:
+    return [weight.codes, weight.scales], (*weight.shape, dtype_name(weight.dtype), weight.group_size, weight.scale_per)
+
+
+def _flatten_with_keys(weight: QuantizedWeight) -> tuple[list[tuple[Any, Any]], Any]:
+    return [(pytree.GetAttrKey(name), getattr(weight, name)) for name in ("codes", "scales")], _flatten(weight)[1]
+
+
+def _unflatten(tensors: Any, context: Any) -> QuantizedWeight:
+    (codes, scales), (outputs, inputs, dtype, *scheme) = tensors, context
+    return QuantizedWeight(codes, scales, (outputs, inputs), getattr(torch, dtype), *scheme)
+
+
+# So that it may be an input of an exported program, and be read by `torch.load`, which trusts only listed classes.
+pytree.register_pytree_node(
+    QuantizedWeight, _flatten, _unflatten, flatten_with_keys_fn=_flatten_with_keys,
+    serialized_type_name="samebits.QuantizedWeight", to_dumpable_context=json.dumps,
+    from_dumpable_context=lambda text: tuple(json.loads(text)),
+)  # fmt: skip
+torch.serialization.add_safe_globals([QuantizedWeight])

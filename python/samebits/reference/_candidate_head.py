@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from samebits.ops.quantize import INT4_GROUP
+from samebits.ops.quantized_up import INT4_GROUP
 from samebits.reference._linear import linear
 
 

@@ -1,18 +1,58 @@
-"""linear."""
+"""linear, and quantized_linear, which takes no float32."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
+from itertools import cycle
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from samebits import DeviceFacts
-from samebits.check.case import Case, Results
-from samebits.check.inputs import Inputs
+import samebits
+from samebits import DeviceFacts, LinearPlan, QuantizedWeight
+from samebits.check.case import Case, Results, Setting, Tensors
+from samebits.check.inputs import FLOAT8, Inputs
 from samebits.check.layouts import misaligned
 from samebits.check.shared import batch_and_rows, wrapper_kernel
 from samebits.check.spec import MOST, Arguments, Call, Limit, OpSpec, Size
+from samebits.ops.packing import BLOCK, count_of, dequantize
+from samebits.ops.quantized_weight import WEIGHT_FORMATS, WeightFormat
+
+_SCHEMES = {
+    "int4": [f"{size}{zeros}" for zeros in (" with zero points", "") for size in (32, 64, 128)],
+    "float8": ["block", "output", "tensor"],
+}
+"""What shares a scale."""
+_CPU_ROWS = (*range(1, 10), 19)  # the CPU's register tiles
+_SAMPLED_SCHEDULES = 8  # of up to several hundred
+_BAD_OPTIONS = {"schedule": ["fast", ""]}
+
+
+def _weight(inputs: Inputs, form: WeightFormat, scheme: str, outputs: int, width: int) -> QuantizedWeight:
+    """From codes, so that no digest depends on how `quantize` rounds. Its values have a deviation below 1."""
+    if form == "float8":
+        shape = {"block": (count_of(outputs, BLOCK), count_of(width, BLOCK)), "output": (outputs,), "tensor": ()}
+        codes = inputs.normal(outputs, width, std=64, dtype=FLOAT8)
+        return QuantizedWeight.from_float8(codes, (inputs.fractions(*shape[scheme]) + 0.5) / 256, inputs.dtype)
+    size, _, zeros = scheme.partition(" ")
+    groups = outputs, count_of(width, int(size))
+    codes, scales = inputs.integers(0, 16, outputs, width, dtype=torch.uint8), inputs.normal(*groups, std=1 / 16)
+    zero_points = inputs.integers(0, 16, *groups) if zeros else None
+    return QuantizedWeight.from_int4(codes, scales, zero_points, group_size=int(size))
+
+
+def _packed(weight: QuantizedWeight) -> Arguments:
+    return {"codes": weight.codes, "scales": weight.scales, "outputs": weight.shape[0]}
+
+
+def _settings(form: WeightFormat | None, tensors: Tensors) -> list[Setting]:
+    """The first two schedules, which on a GPU are the portable kernels, and an even sample of the others."""
+    x, outputs = tensors["x"], tensors["out"].shape[-1]
+    names = samebits.linear_schedules(
+        x.shape[:-1].numel(), outputs, x.shape[-1], dtype=x.dtype, quantize=form, device=x.device
+    )
+    return [Setting(0, {"schedule": name}) for name in names[:2] + names[2 :: len(names) // _SAMPLED_SCHEDULES + 1]]
 
 
 def _linear_cases(inputs: Inputs) -> Iterator[Case]:
@@ -26,18 +66,72 @@ def _linear_cases(inputs: Inputs) -> Iterator[Case]:
             "bias": ("h", inputs.normal(outputs)),
             "out": ("brh", inputs.blank(*batch_and_rows(inputs), outputs)),
         }
-        yield Case.of(wrapper_kernel("linear"), ["brh"], tensors, torch_kernel=theirs)
+        yield Case.of(
+            wrapper_kernel("linear"), ["brh"], tensors, settings=partial(_settings, None), torch_kernel=theirs
+        )
+
+
+def _quantized_cases(inputs: Inputs) -> Iterator[Case]:
+    """Outputs are cut in whole tiles. The codes travel as bytes, since torch can do little with float8."""
+
+    def packed(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        return codes.contiguous().view(FLOAT8 if scales.dtype == torch.float32 else torch.uint8), scales.contiguous()
+
+    def ours(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor, **options: Any) -> Results:
+        return (samebits.quantized_linear(x, *packed(codes, scales), bias, outputs=len(bias), **options),)
+
+    def theirs(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor, **_: Tensor) -> Results:
+        return (functional.linear(x, dequantize(*packed(codes, scales), len(bias), x.shape[-1], x.dtype), bias),)
+
+    width, outputs = (4104, 3072) if inputs.on_gpu else (1100, 192)
+    for form in WEIGHT_FORMATS if inputs.dtype != torch.float32 else ():
+        weight = _weight(inputs, form, _SCHEMES[form][0], outputs, width)
+        tensors = {
+            "x": ("br-", inputs.normal(*batch_and_rows(inputs), width)),
+            "codes": ("h--", weight.codes.view(torch.uint8)),
+            "scales": ("h--", weight.scales),
+            "bias": ("h", inputs.normal(outputs)),
+            "out": ("brh", inputs.blank(*batch_and_rows(inputs), outputs)),
+        }
+        yield Case.of(ours, ["brh"], tensors, settings=partial(_settings, form), torch_kernel=theirs)
 
 
 def _example(inputs: Inputs, size: Size) -> Arguments:
     return {"x": inputs.normal(size.batch, size.rows, 48), "weight": inputs.normal(24, 48), "bias": inputs.normal(24)}
 
 
+def _quantized_example(inputs: Inputs, size: Size, form: WeightFormat = "int4") -> Arguments:
+    weight = _weight(inputs, form, _SCHEMES[form][0], 72, 136)
+    return {"x": inputs.normal(size.batch, size.rows, 136), "bias": inputs.normal(72)} | _packed(weight)
+
+
 def _in_full(inputs: Inputs) -> Iterator[Arguments]:
     yield _example(inputs, Size(2, 3, 0)) | {"next_weight": inputs.normal(7, 8), "out": inputs.blank(2, 3, 24)}
 
 
-def _call(inputs: Inputs, rows: int, outputs: int, width: int, layout: str = "plain") -> Call:
+def _quantized_in_full(inputs: Inputs) -> Iterator[Arguments]:
+    for form in WEIGHT_FORMATS:
+        yield _quantized_example(inputs, Size(2, 3, 0), form) | {"out": inputs.blank(2, 3, 72)}
+
+
+def _plans(rows: int, outputs: int, width: int, **problem: Any) -> list[LinearPlan]:
+    names = samebits.linear_schedules(rows, outputs, width, **problem)
+    return [samebits.plan_linear(rows, outputs, width, schedule=name, **problem) for name in names]
+
+
+@cache
+def _tile_heights(form: WeightFormat | None) -> list[int]:
+    """Of the wgmma kernel's instances. They are an H100's on every device, so that calls have the same names."""
+    plans = _plans(1 << 16, 256, 1024, quantize=form, device=DeviceFacts(architectures="9.0"))
+    return sorted({plan.tile_rows for plan in plans if plan.kernel == "wgmma"})
+
+
+def _call(
+    inputs: Inputs, facts: DeviceFacts, rows: int, outputs: int, width: int, layout: str = "plain", *,
+    form: WeightFormat | None = None, scheme: str = "", kernel: str = "", height: int = 0, place: int = 0,
+) -> Call:  # fmt: skip
+    """If the device offers `kernel`, with tiles of `height` rows, the one at `place` among its schedules is forced."""
+
     def overlapping(count: int, length: int) -> Tensor:
         """A matrix of tens of megabytes in little memory."""
         return inputs.normal(8 * count + length).as_strided((count, length), (8, 1))
@@ -47,24 +141,60 @@ def _call(inputs: Inputs, rows: int, outputs: int, width: int, layout: str = "pl
         x = misaligned(x)
     if layout == "batched":  # TMA cannot follow two strides
         x = x.view(2, -1, width).transpose(0, 1)
-    weight = overlapping(outputs, width) if layout == "large" else inputs.normal(outputs, width)
-    arguments = {"x": x, "weight": weight, "bias": inputs.normal(outputs), "constant_weight": rows % 2 == 1}
-    if rows == 2:  # large enough to be fetched ahead
+    if form is None:
+        arguments: Arguments = {"weight": (overlapping if layout == "large" else inputs.normal)(outputs, width)}
+    else:
+        arguments = _packed(_weight(inputs, form, scheme, outputs, width))
+    arguments |= {"x": x, "bias": inputs.normal(outputs), "constant_weight": rows % 2 == 1}
+    if rows == 2 and form is None:  # large enough to be fetched ahead
         arguments["next_weight"] = overlapping(4000, 4096)
-    return Call(f"{rows} x {outputs} x {width}, {layout}", arguments, wild=layout == "wild")
+
+    plans = _plans(rows, outputs, width, dtype=inputs.dtype, quantize=form, device=facts) if kernel else []
+    if offered := [plan.schedule for plan in plans if plan.kernel == kernel and height in (0, plan.tile_rows)]:
+        arguments["schedule"] = offered[place % len(offered)]
+    name = f"{rows} x {outputs} x {width}, {layout}" + (f", {form} by {scheme}" if form else "")
+    return Call(name + (f", tiles of {height}" if height else ""), arguments, wild=layout == "wild")
+
+
+def _wgmma_calls(inputs: Inputs, facts: DeviceFacts, form: WeightFormat | None) -> Iterator[Call]:
+    """One for each instance: of one or two row tiles, stored by TMA or not, and with clusters of several shapes."""
+    schemes = cycle(_SCHEMES[form] if form else [""])
+    for index, height in enumerate(_tile_heights(form)):
+        rows, outputs = height * (2 if index % 3 == 2 else 1) - 3, 203 if index % 4 == 3 else 200
+        place = 7 * index + 3 * (inputs.dtype == torch.float16)
+        yield _call(
+            inputs, facts, rows, outputs, 1096, form=form, scheme=next(schemes), kernel="wgmma", height=height,
+            place=place,
+        )  # fmt: skip
 
 
 def _calls(inputs: Inputs, facts: DeviceFacts) -> Iterator[Call]:
-    call = partial(_call, inputs)
-    yield from (call(rows, 83, 2101) for rows in (*range(1, 10), 19))  # the CPU's register tiles
+    call = partial(_call, inputs, facts)
+    yield from (call(rows, 83, 2101) for rows in _CPU_ROWS)
     yield call(67, 83, 2101, "wild")
     if not facts.sm or inputs.dtype == torch.float32:
         return
-    yield from (call(3, 41, 2056, "misaligned"), call(13, 41, 1027), call(2, 41, 7240), call(13, 8501, 72))
-    yield from (call(rows, 1793, 16384, "large") for rows in (1, 9))
-    yield from (call(20, 8443, 72, "misaligned"), call(20, 8443, 200, "batched"), call(70, 16891, 72, "batched"))
-    yield from (call(70, outputs, 72) for outputs in (1101, 3201, 4301, 8501))  # wgmma's tile widths
+    few, many, resident = (partial(call, kernel=kernel) for kernel in ("few_rows", "many_rows", "resident"))
+    yield from (few(3, 41, 2056, "misaligned"), few(13, 41, 1027), resident(2, 41, 7240), resident(13, 8501, 72))
+    yield from (few(rows, 1793, 16384, "large") for rows in (1, 9))
+    yield from (many(20, 8443, 72, "misaligned"), call(20, 8443, 200, "batched"), many(70, 16891, 72, "batched"))
+    yield from (call(70, outputs, 72) for outputs in (1101, 3201, 4301, 8501))  # as the planner chooses
     yield from (call(20, 41, 2056), call(200, 2101, 72), call(20, 25401, 8))
+    yield from _wgmma_calls(inputs, facts, None)
+
+
+def _quantized_calls(inputs: Inputs, facts: DeviceFacts) -> Iterator[Call]:
+    for form in WEIGHT_FORMATS if inputs.dtype != torch.float32 else ():
+        call, schemes = partial(_call, inputs, facts, form=form), cycle(_SCHEMES[form])
+        yield from (call(rows, 83, 1101, scheme=next(schemes)) for rows in (*_CPU_ROWS, 67))
+        yield call(5, 83, 1101, "wild", scheme=next(schemes))
+        if facts.sm:
+            yield call(3, 41, 2056, "misaligned", scheme=next(schemes), kernel="few_rows")
+            yield call(13, 141, 1096, scheme=next(schemes), kernel="few_rows")
+            yield call(20, 141, 1096, "batched", scheme=next(schemes), kernel="many_rows")
+            yield call(70, 16891, 72, scheme=next(schemes), kernel="many_rows")  # enough blocks for its taller tile
+            yield call(20, 25401, 72, scheme=next(schemes), kernel="wgmma")  # a block takes several tiles
+            yield from _wgmma_calls(inputs, facts, form)
 
 
 def _limits(inputs: Inputs) -> Iterator[Limit]:
@@ -73,4 +203,17 @@ def _limits(inputs: Inputs) -> Iterator[Limit]:
     yield Limit("x's width", MOST, dict.fromkeys(("x", "weight"), inputs.blank(0, MOST + 1)))
 
 
-SPECS = [OpSpec("linear", _calls, _linear_cases, _example, _in_full, _limits, any_rank=("x",))]
+def _quantized_limits(inputs: Inputs) -> Iterator[Limit]:
+    empty = _packed(samebits.quantize(inputs.blank(0, 8), "int4"))
+    yield Limit("x's row count", MOST, empty | {"x": inputs.repeated(MOST + 1, 8)})
+    yield Limit("weight's row count", MOST, empty | {"x": inputs.blank(0, 8), "outputs": MOST + 1})
+    yield Limit("x's width", MOST, empty | {"x": inputs.blank(0, MOST + 1)})
+
+
+SPECS = [
+    OpSpec("linear", _calls, _linear_cases, _example, _in_full, _limits, _BAD_OPTIONS, any_rank=("x",)),
+    OpSpec(
+        "quantized_linear", _quantized_calls, _quantized_cases, _quantized_example, _quantized_in_full,
+        _quantized_limits, _BAD_OPTIONS, any_rank=("x",), needs_alignment=True,
+    ),
+]  # fmt: skip

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from samebits.models.config import ModelConfig
 from samebits.models.modules import require_configured_frequencies, require_plain_modules
+from samebits.models.optimizers import install_step_hooks, stepped_parameters
 from samebits.models.transformer import Transformer
 from samebits.models.weights import copy_weights, share_weights
 from samebits.ops.library import dtype_name
 from samebits.ops.linear import LinearMode
+from samebits.ops.quantized_weight import WeightFormat
 
 
 def finish_queued_work(device: torch.device) -> None:
@@ -31,10 +33,11 @@ class OwnedModel:
     """A copy of every weight, with q, k and v joined into one matrix, and gate and up into another."""
 
     def __init__(
-        self, config: ModelConfig, state: dict[str, Tensor], device: torch.device, dtype: torch.dtype, mode: LinearMode
-    ) -> None:
+        self, config: ModelConfig, state: dict[str, Tensor], device: torch.device, dtype: torch.dtype, mode: LinearMode,
+        quantize: WeightFormat | None = None,
+    ) -> None:  # fmt: skip
         """Empties `state` as it goes, which frees each tensor that nobody else holds."""
-        self._transformer = Transformer(config, copy_weights(config, state, device, dtype), mode)
+        self._transformer = Transformer(config, copy_weights(config, state, device, dtype, quantize), mode)
         finish_queued_work(device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -73,6 +76,7 @@ class SharedModel:
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, mode: LinearMode) -> None:
         self._model, self.device, self.dtype, self._mode = model, device, dtype, mode
         self._lock = threading.Lock()
+        install_step_hooks()
         self._reading: _Reading | None = self._read(None)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -81,6 +85,7 @@ class SharedModel:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())
+        install_step_hooks()
         finish_queued_work(self.device)
 
     def current(self) -> Transformer:
@@ -90,12 +95,15 @@ class SharedModel:
     @contextmanager
     def in_use(self) -> Iterator[Transformer]:
         """Raises at the end if a weight was written meanwhile: cached keys and later rows would be two models'."""
-        reading = self._refreshed()
-        versions = {name: tensor._version for name, tensor in reading.tensors.items() if not tensor.is_inference()}
-        yield reading.transformer
-        for name, version in versions.items():
-            if reading.tensors[name]._version != version:
-                raise RuntimeError(f"the model's {name} was written during the call: update weights between calls")
+        with stepped_parameters() as stepped:
+            reading = self._refreshed()
+            versions = {name: tensor._version for name, tensor in reading.tensors.items() if not tensor.is_inference()}
+            yield reading.transformer
+        written = [name for name, version in versions.items() if reading.tensors[name]._version != version]
+        if stepped:
+            written += [name for name, parameter in self._model.named_parameters() if id(parameter) in stepped]
+        if written:
+            raise RuntimeError(f"the model's {written[0]} was written during the call: update weights between calls")
 
     def _refreshed(self) -> _Reading:
         with self._lock:

@@ -69,15 +69,15 @@ class Benchmark(argparse.ArgumentParser):
         """Adds an option that changes what a row means, so that rows measured with another value are kept apart."""
         self._settings.append(self.add_argument(*names, **options))
 
-    def run(self, cases: Iterable[Case], arguments: argparse.Namespace, machine: Callable[[], str]) -> None:
-        """Measures the chosen cases, and prints each row. `machine` names the device and the versions."""
+    def run(self, cases: Iterable[Case], arguments: argparse.Namespace, machine: Callable[[], str]) -> list[Row]:
+        """Measures the chosen cases, and prints and returns their rows. `machine` names the device and the versions."""
         chosen = [case for case in cases if any(map(case.matches, arguments.filters or [""]))]
         for words in arguments.filters or []:
             if not any(case.matches(words) for case in chosen):
                 self.error(f"no case matches {words!r}; --list prints their names")
         if arguments.list:
             print(*(case.name for case in chosen), sep="\n")
-            return
+            return []
 
         settings = {setting: getattr(arguments, setting.dest) for setting in self._settings}
         changed = [f"{setting.dest}={value}" for setting, value in settings.items() if value != setting.default]
@@ -92,6 +92,7 @@ class Benchmark(argparse.ArgumentParser):
         if arguments.output:
             write_results(arguments.output, header, list(rows.values()))
             print(f"# {arguments.output}: {len(rows) - kept} measured, {kept} kept from before")
+        return [rows[case.name] for case in chosen]
 
     def _rows_to_merge_with(self, path: Path, header: str, chosen: Sequence[Case]) -> dict[str, Row]:
         """The stored rows by case name, or none if all will be replaced. It refuses before anything is measured."""

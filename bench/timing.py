@@ -31,6 +31,12 @@ def graph_us(call: Callable[[int], object], sets: int, replays: int = 9) -> floa
     return statistics.median(times[2:])
 
 
+def in_turns(**timers: Callable[[], float]) -> dict[str, float]:
+    """The median of three rounds for each, since a card that reaches its power limit slows whichever runs later."""
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(3)]
+    return {name: statistics.median(times[name] for times in rounds) for name in timers}
+
+
 def read_floor_us(nbytes: float) -> float:
     """The time of a kernel that only reads as many bytes on an H100 80GB HBM3: a fit to measurements."""
     return 1.5 + nbytes / 3.11e6

@@ -102,7 +102,7 @@ void quantized_linear(const Context& context, const Tensor& out, const Tensor& x
                       const std::optional<std::string>& schedule) {
   Call call("quantized_linear", context, "x", x);
   call.input("x", x).dtype({DType::kFloat16, DType::kBFloat16}).min_rank(1).dense_rows();
-  call.require(out.rank == x.rank, "out needs x's ", x.rank, " dimensions, got ", out.rank);
+  call.require(out.rank > 0, "out needs at least 1 dimension, got 0");
   LinearParams p = checked_operands(call, out, x, bias, out.size(-1));
   p.format = codes.dtype == DType::kFloat8E4M3 ? WeightFormat::kFloat8 : WeightFormat::kInt4;
   p.packed = checked_packing(call, p, codes, scales);

@@ -69,7 +69,7 @@ def float8_peers(x: Tensor, outputs: int, sets: int) -> Timers:
 def measure(form: WeightFormat, outputs: int, inputs: int, rows: int) -> Row:
     dense = torch.randn(input_sets(2 * outputs * inputs), outputs, inputs, device="cuda", dtype=torch.bfloat16)
     x = torch.randn(rows, inputs, device="cuda", dtype=torch.bfloat16)
-    weight = samebits.quantize(dense[0], form, group_size=GROUP, zero_points=False)
+    weight = samebits.quantize(dense[0], form, *((GROUP, False) if form == "int4" else ()))
     require_close("samebits", samebits.linear(x, weight), torch.nn.functional.linear(x, weight.dequantize()))
     sets = input_sets(weight.nbytes)
     copies = [(weight.codes.clone(), weight.scales.clone()) for _ in range(sets)]

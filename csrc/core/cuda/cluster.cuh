@@ -18,7 +18,8 @@ SAMEBITS_DEVICE void meet_cluster() {
 // meet_cluster(), for blocks that have done nothing yet but initialise barriers. It needs no full fence.
 SAMEBITS_DEVICE void open_cluster() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+  asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::
+                   : "memory");
 #endif
 }
 
@@ -53,8 +54,10 @@ SAMEBITS_DEVICE float4 load_from_cluster(uint32_t address) {
 // `barrier`, in the same block as `target`, counts the 16 bytes when they have landed.
 SAMEBITS_DEVICE void send_to_cluster(uint32_t target, uint32_t barrier, float4 v) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(target),
-               "r"(barrier), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(target),
+      "r"(barrier), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
+      : "memory");
 #endif
 }
 

@@ -25,6 +25,9 @@ struct Axis {
 // Returns false where the device or the layout does not allow it, and the kernel must then copy by pieces.
 bool describe_rows(const Backend& backend, CUtensorMap& map, const void* data, int64_t row_bytes,
                    std::initializer_list<Axis> axes, int box_bytes, int box_rows);
+// describe_rows() for a matrix of 16-bit elements, in boxes of 64 columns.
+bool describe_matrix(const Backend& backend, CUtensorMap& map, const void* data, int rows, int columns, int64_t stride,
+                     int box_rows);
 
 #if __CUDA_ARCH__ >= 900
 #define SAMEBITS_SM90_ASM(...) asm volatile(__VA_ARGS__)
@@ -72,13 +75,21 @@ SAMEBITS_DEVICE void copy_box(uint32_t target, MBarrier& barrier, uint64_t polic
                     "r"(page) : "memory");
 }
 
-// copy_box() of a matrix, to the same place and barrier in each block of the cluster whose bit is set in `blocks`.
+// The same for describe_matrix(), as are the functions below that take a column and a row.
+SAMEBITS_DEVICE void copy_box(uint32_t target, MBarrier& barrier, uint64_t policy, const CUtensorMap& map, int column,
+                              int row) {
+  SAMEBITS_SM90_ASM("cp.async.bulk.tensor.2d." SAMEBITS_OWN_SHARED
+                    ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%4, %5}], [%2], %3;" ::"r"(target),
+                    "l"(&map), "r"(barrier.address()), "l"(policy), "r"(column), "r"(row) : "memory");
+}
+
+// To the same place and barrier in each block of the cluster whose bit is set in `blocks`.
 SAMEBITS_DEVICE void multicast_box(uint32_t target, MBarrier& barrier, uint64_t policy, uint16_t blocks,
-                                   const CUtensorMap& map, int byte, int row) {
+                                   const CUtensorMap& map, int column, int row) {
   SAMEBITS_SM90_ASM(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint "
-      "[%0], [%1, {%5, %6, 0, 0}], [%2], %3, %4;" ::"r"(target),
-      "l"(&map), "r"(barrier.address()), "h"(blocks), "l"(policy), "r"(byte), "r"(row) : "memory");
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint "
+      "[%0], [%1, {%5, %6}], [%2], %3, %4;" ::"r"(target),
+      "l"(&map), "r"(barrier.address()), "h"(blocks), "l"(policy), "r"(column), "r"(row) : "memory");
 }
 
 // Consecutive bytes. Both addresses and `bytes` are multiples of 16.
@@ -89,11 +100,11 @@ SAMEBITS_DEVICE void copy_bytes(uint32_t target, MBarrier& barrier, uint64_t pol
 }
 
 // From shared memory to a box of a matrix, less what is out of range.
-SAMEBITS_DEVICE void store_box(const CUtensorMap& map, int byte, int row, uint32_t source) {
+SAMEBITS_DEVICE void store_box(const CUtensorMap& map, int column, int row, uint32_t source) {
   SAMEBITS_SM90_ASM(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, 0, 0}], [%1]; cp.async.bulk.commit_group;" ::
-          "l"(&map),
-      "r"(source), "r"(byte), "r"(row) : "memory");
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1]; cp.async.bulk.commit_group;" ::"l"(
+          &map),
+      "r"(source), "r"(column), "r"(row) : "memory");
 }
 // Waits until this thread's store_box() calls have read their sources.
 SAMEBITS_DEVICE void wait_for_box_sources() { SAMEBITS_SM90_ASM("cp.async.bulk.wait_group.read 0;" :: : "memory"); }
@@ -104,6 +115,9 @@ SAMEBITS_DEVICE void prefetch_map(const CUtensorMap& map) { SAMEBITS_SM90_ASM("p
 SAMEBITS_DEVICE void prefetch_box(const CUtensorMap& map, int byte, int row, int head, int page) {
   SAMEBITS_SM90_ASM("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(byte),
                     "r"(row), "r"(head), "r"(page));
+}
+SAMEBITS_DEVICE void prefetch_box(const CUtensorMap& map, int column, int row) {
+  SAMEBITS_SM90_ASM("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
 }
 
 #undef SAMEBITS_OWN_SHARED

@@ -41,16 +41,19 @@ SAMEBITS_INLINE constexpr int staged_fragment_bytes(WeightFormat format) {
 }
 
 struct FewRowsTiling {
-  int fragments, rows;  // of a block: 1, 2 or 4; and 8, 16 or 32
-  int live_rows;        // the most that a block really has
-  int stages;           // of each warp's ring
+  int fragments, rows;         // of a block: 1, 2 or 4; and 8, 16 or 32
+  int live_rows;               // the most that a block really has
+  int stages;                  // of each warp's ring
+  int least_shared_bytes = 0;  // keeps more blocks off an SM
 
   SAMEBITS_INLINE int outputs() const { return fragments * kFragment; }
   // A stage is a chunk of the weights, then a chunk of each row of x.
   SAMEBITS_INLINE int stage_bytes(WeightFormat format) const {
     return fragments * staged_fragment_bytes(format) + live_rows * kChunkBytes;
   }
-  int shared_bytes(WeightFormat format) const { return kMaxSlices * stages * stage_bytes(format); }
+  int shared_bytes(WeightFormat format) const {
+    return greater(kMaxSlices * stages * stage_bytes(format), least_shared_bytes);
+  }
 
   // A small matrix gains from a deep ring, most of which loads while the previous kernel still runs. A large one gains
   // more from a shallow ring, which lets more blocks share an SM. Nothing passes 96 KB.
@@ -62,7 +65,8 @@ struct FewRowsTiling {
 
 // The wgmma kernel has an instance for each of these row counts of a tile. A thread holds two accumulators for every
 // two rows, a slice's and the total, and that sets the largest.
-using DenseTileRows = std::integer_sequence<int, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192>;
+using DenseTileRows =
+    std::integer_sequence<int, 8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 112, 128, 144, 160, 176, 192>;
 using PackedTileRows = std::integer_sequence<int, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176>;
 
 inline constexpr int kGroupOutputs = 64, kMaxGroups = 2;  // a warp group multiplies 64 outputs by the tile's rows
@@ -95,6 +99,8 @@ struct WgmmaTiling {
   int output_blocks;            // take the same x
   int split;                    // share out the slices
   int row_tiles, output_tiles;  // counted in clusters
+  Divisor band_tiles;           // of kBandRowTiles row tiles
+  Divisor last_band_rows;       // the row tiles that whole bands leave over
   int clusters, idle_clusters;  // in the grid
   int stages, stage_chunks;
   int chunk_bytes;  // a chunk of x, and then of the weights
@@ -102,7 +108,7 @@ struct WgmmaTiling {
   int staging;  // where finished tiles wait for TMA, from the ring's start. At 0 they reuse the ring
   int shared_bytes;
   int prefetched_chunks;  // of a block's first weights, while the kernel in front still runs
-  bool staggered;
+  int late;
 
   SAMEBITS_INLINE int outputs() const { return groups * kGroupOutputs; }
   SAMEBITS_INLINE int sharers() const { return row_blocks * output_blocks; }

@@ -15,7 +15,8 @@ constexpr int kLeastStages = 3;
 struct ClusterShape {
   int row_blocks, output_blocks, split;
 };
-constexpr ClusterShape kClusterShapes[] = {{1, 1, 1}, {1, 2, 1}, {2, 1, 1}, {2, 2, 1}, {1, 1, 2}, {1, 2, 2}, {2, 1, 2}, {1, 1, 4}, {1, 2, 4}, {1, 1, 8}};
+constexpr ClusterShape kClusterShapes[] = {{1, 1, 1}, {1, 2, 1}, {2, 1, 1}, {2, 2, 1}, {1, 1, 2},
+                                           {1, 2, 2}, {2, 1, 2}, {1, 1, 4}, {1, 2, 4}, {1, 1, 8}};
 
 // `neighbours` is 2 to leave half of each SM to a second block, of this call or of the next.
 std::optional<WgmmaTiling> tiling_of(const LinearProblem& problem, const DeviceFacts& facts, int groups, int rows,
@@ -35,6 +36,8 @@ std::optional<WgmmaTiling> tiling_of(const LinearProblem& problem, const DeviceF
   t.output_tiles = ceil_div<int>(problem.outputs, t.outputs() * t.output_blocks);
   const int64_t tiles = int64_t{t.row_tiles} * t.output_tiles;
   if (tiles * t.cluster_blocks() > INT32_MAX / 2) return {};
+  t.band_tiles = Divisor::of(int64_t{kBandRowTiles} * t.output_tiles);
+  t.last_band_rows = Divisor::of(t.row_tiles % kBandRowTiles);
   t.live_rows = ceil_div<int>(problem.rows, t.row_tiles * t.row_blocks);
   // Waves of equal size end together. With half an SM each, idle blocks see to it that the next call finds one place
   // on every SM, and not two on some.
@@ -53,7 +56,7 @@ std::optional<WgmmaTiling> tiling_of(const LinearProblem& problem, const DeviceF
   if (t.stages < kLeastStages || sums_bytes > room) return {};
   t.staging = staging_bytes ? t.stages * t.stage_bytes : 0;
   t.shared_bytes = kWgmmaHeaderBytes + room;
-  t.staggered = groups > 1 && !std::getenv("X_NOSTAGGER");
+  t.late = std::getenv("X_LATE") ? std::atoi(std::getenv("X_LATE")) : 0;
   const int64_t chunk_bytes =
       lesser<int64_t>(t.output_tiles, t.clusters) * t.output_blocks * t.split * groups * block_bytes(problem.format);
   const char* knob = std::getenv("X_PREFETCH");
@@ -90,7 +93,11 @@ void for_each_few_rows(const LinearProblem& problem, const DeviceFacts& facts, V
   for (int rows = 8; rows <= kMaxFewRowsTile && (rows == 8 || rows / 2 < problem.rows); rows *= 2) {
     for (int fragments = 1; fragments <= kMaxFewRowsFragments; fragments *= 2) {
       for (const int stages : {2, 3, 4, 6, kMaxFewRowsStages}) {
-        const FewRowsTiling t{fragments, rows, clamp_to_int(problem.rows, 1, rows), stages};
+        FewRowsTiling t{fragments, rows, clamp_to_int(problem.rows, 1, rows), stages};
+        // Blocks that start early take any free place, so a small grid would crowd some SMs and leave others empty.
+        const int64_t blocks = ceil_div<int64_t>(problem.rows, rows) * ceil_div<int64_t>(problem.outputs, t.outputs());
+        const int64_t on_each = greater<int64_t>(ceil_div<int64_t>(blocks, facts.sm_count), 1);
+        if (!std::getenv("X_NOPAD")) t.least_shared_bytes = (facts.shared_bytes + kReservedBytes) / (on_each + 1);
         if (t.shared_bytes(problem.format) <= facts.shared_bytes) visit(LinearChoice{LinearKernel::kFewRows, t, {}});
       }
     }
@@ -102,7 +109,8 @@ void for_each_choice(const LinearProblem& problem, const DeviceFacts& facts, Vis
   if (!facts.is_cuda()) return visit(LinearChoice{LinearKernel::kCpu, {}, {}});
   if (problem.dtype == DType::kFloat32) return visit(LinearChoice{LinearKernel::kFloat32, {}, {}});
   if (problem.format == WeightFormat::kDense) {
-    visit(LinearChoice{LinearKernel::kFewRows, FewRowsTiling::plain(problem.rows, problem.outputs, problem.inputs), {}});
+    visit(
+        LinearChoice{LinearKernel::kFewRows, FewRowsTiling::plain(problem.rows, problem.outputs, problem.inputs), {}});
   } else {
     for_each_few_rows(problem, facts, visit);
   }
@@ -120,8 +128,9 @@ std::string name_of(const LinearChoice& choice) {
   if (const FewRowsTiling& few = choice.few_rows; choice.kernel == LinearKernel::kFewRows)
     return "few_rows " + text(few.rows) + "x" + text(few.outputs()) + " ring " + text(few.stages);
   if (choice.kernel != LinearKernel::kWgmma) return kKernelNames[static_cast<int>(choice.kernel)];
-  return "wgmma " + text(t.rows) + "x" + text(t.outputs()) + "x" + text(t.stage_chunks * kInputChunk) + " cluster " + text(t.row_blocks) + "x" +
-         text(t.output_blocks) + "x" + text(t.split) + (t.shared_bytes > 128 << 10 ? " whole" : " half");
+  return "wgmma " + text(t.rows) + "x" + text(t.outputs()) + "x" + text(t.stage_chunks * kInputChunk) + " cluster " +
+         text(t.row_blocks) + "x" + text(t.output_blocks) + "x" + text(t.split) +
+         (t.shared_bytes > 128 << 10 ? " whole" : " half");
 }
 
 LinearChoice fastest(const LinearProblem& problem, const DeviceFacts& facts) {

@@ -75,11 +75,12 @@ SAMEBITS_DEVICE void add_slices(const LinearParams& p, const Sums<kFragments, kR
 }
 
 template <class T, WeightFormat kFormat, int kFragments, int kRows>
-__global__ void __launch_bounds__(kThreads, kFragments * kRows > 32 && kRows > 16 ? 1 : 2)
-    few_rows_kernel(const __grid_constant__ LinearParams p, const FewRowsTiling t, Divisor row_tiles, unsigned first_wave) {
+__global__ void __launch_bounds__(kThreads, kFragments* kRows > 32 && kRows > 16 ? 1 : 2)
+    few_rows_kernel(const __grid_constant__ LinearParams p, const FewRowsTiling t, Divisor row_tiles,
+                    unsigned first_wave, int late) {
   constexpr int kWeightBytes = kFragments * staged_fragment_bytes(kFormat);
   extern __shared__ __align__(128) char rings[];
-  let_next_kernel_start();
+  if (late == 0) let_next_kernel_start();
   const int block = blockIdx.x, first_row = block % row_tiles * kRows, rows = lesser(p.rows - first_row, kRows);
   const int first_output = block / row_tiles * kFragments * kFragment;
   const int first = uniform_warp_id() * chunks_per_slice(p.inputs);
@@ -90,12 +91,8 @@ __global__ void __launch_bounds__(kThreads, kFragments * kRows > 32 && kRows > 1
   const StagedFragment<T, kFormat> weights(p, first_output);
   const RowCopier<kRows> x(rows, p.inputs, [&](int i) { return p.x.row<T>(first_row + i); });
   const StagedRows<kRows> staged_rows(kWeightBytes, rows);
-  const auto load_weights = [&](int chunk, uint32_t stage) {
-    weights.template copy<kFragments>(p, stage, chunk);
-  };
-  const auto load_x = [&](int chunk, uint32_t stage) {
-    x.copy_chunk( p.aligned, stage + kWeightBytes, chunk);
-  };
+  const auto load_weights = [&](int chunk, uint32_t stage) { weights.template copy<kFragments>(p, stage, chunk); };
+  const auto load_x = [&](int chunk, uint32_t stage) { x.copy_chunk(p.aligned, stage + kWeightBytes, chunk); };
 
   const int at_first = lesser(end - first, t.stages);
 #pragma unroll 1
@@ -122,7 +119,10 @@ __global__ void __launch_bounds__(kThreads, kFragments * kRows > 32 && kRows > 1
     __syncwarp();
     multiply_chunk<T, kFormat, kFragments>(sums, weights, staged_rows, stage);
     __syncwarp();
-    if (chunk + t.stages < end) load_weights(chunk + t.stages, stage), load_x(chunk + t.stages, stage);
+    if (chunk + t.stages < end)
+      load_weights(chunk + t.stages, stage), load_x(chunk + t.stages, stage);
+    else if (late == 1)
+      let_next_kernel_start();
     commit_copies();
     if ((stage += stage_bytes) == ring + ring_bytes) stage = ring;
   }
@@ -139,16 +139,19 @@ void launch_instance(const Backend& backend, const LinearParams& p, const FewRow
     if (t.rows > kRows) return launch_instance<T, kFormat, kFragments, 2 * kRows>(backend, p, t);
   }
   const int row_tiles = ceil_div(p.rows, kRows);  // neighbouring blocks share weights through L2
-  const Grid grid{int64_t{row_tiles} * ceil_div(p.outputs, t.outputs()), kThreads, t.shared_bytes(kFormat), Carveout::kLargest};
+  const Grid grid{int64_t{row_tiles} * ceil_div(p.outputs, t.outputs()), kThreads, t.shared_bytes(kFormat),
+                  Carveout::kLargest};
   const char* knob = getenv("X_PREFETCH");
   launch_kernel<few_rows_kernel<T, kFormat, kFragments, kRows>>("linear", backend, grid, p, t, Divisor::of(row_tiles),
-                                                                knob && *knob == '0' ? 0u : 4u * backend.sm_count);
+                                                                knob && *knob == '0' ? 0u : 4u * backend.sm_count,
+                                                                getenv("X_LATE") ? atoi(getenv("X_LATE")) : 0);
 }
 
 }  // namespace
 
 void launch_few_rows(const Backend& backend, const LinearParams& p, const FewRowsTiling& tiling) {
-  with_weight_type(p, [&](auto element, auto format) { launch_instance<decltype(element), format(), 1, 8>(backend, p, tiling); });
+  with_weight_type(
+      p, [&](auto element, auto format) { launch_instance<decltype(element), format(), 1, 8>(backend, p, tiling); });
 }
 
 }  // namespace samebits::cuda

@@ -14,12 +14,6 @@ SAMEBITS_DEVICE T finish_output(const LinearParams& p, int output, float total) 
   return narrow<T>(p.bias ? total + widen(static_cast<const T*>(p.bias)[output]) : total);
 }
 
-// describe_rows() for a 16-bit matrix, in boxes one chunk wide.
-inline bool describe_matrix(const Backend& backend, CUtensorMap& map, const void* data, int rows, int columns,
-                            int64_t stride, int box_rows) {
-  return describe_rows(backend, map, data, 2 * columns, {{rows, 2 * stride}, {1, 0}, {1, 0}}, kChunkBytes, box_rows);
-}
-
 // Calls `body` with a value of the call's 16-bit type, and its format as a constant.
 template <class Body>
 void with_weight_type(const LinearParams& p, Body body) {

@@ -32,7 +32,7 @@ SAMEBITS_DEVICE void multiply_chunk(Sums<kRows>& sums, const HalfChunk (&weights
       load_matrices(x, staged_x + swizzled<kChunkBytes>(row, 2 * step + lane_id() / 16));
 #pragma unroll
       for (int o = 0; o < 4; ++o) {
-        const uint32_t(&own)[4] = weights[o / 2][step / 2][step % 2];
+        const uint32_t (&own)[4] = weights[o / 2][step / 2][step % 2];
         mma<T>(sums[f][o], x, own[o % 2], own[o % 2 + 2]);
       }
     }
@@ -55,31 +55,33 @@ SAMEBITS_DEVICE void store_tile(const LinearParams& p, const Sums<kRows>& totals
 }
 
 template <class T, WeightFormat kFormat, int kRows>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kRows == 64 && kFormat != WeightFormat::kFloat8 ? 2 : 1)
     many_rows_kernel(const __grid_constant__ LinearParams p, unsigned row_tiles) {
   using Weights = StagedFragment<T, kFormat>;
-  constexpr int kWeightBytes = kWarps * staged_fragment_bytes(kFormat), kStageBytes = kWeightBytes + kRows * kChunkBytes;
+  constexpr int kWeightBytes = kWarps * staged_fragment_bytes(kFormat),
+                kStageBytes = kWeightBytes + kRows * kChunkBytes;
   constexpr int kStages = lesser(kSharedBytes / kStageBytes, 4), kWarpRows = kRows / kWarps;
   extern __shared__ __align__(128) char stages[];
   const int first_row = blockIdx.x % row_tiles * kRows, first_output = blockIdx.x / row_tiles * kOutputs;
   const int chunks = ceil_div(p.inputs, kInputChunk);
 
   // Rows past the edge repeat the last real one; their results are never stored.
-  const RowCopier<kWarpRows> x(
-      kWarpRows, p.inputs, [&](int i) { return p.x.row<T>(lesser(first_row + warp_id() * kWarpRows + i, p.rows - 1)); });
+  const RowCopier<kWarpRows> x(kWarpRows, p.inputs, [&](int i) {
+    return p.x.row<T>(lesser(first_row + warp_id() * kWarpRows + i, p.rows - 1));
+  });
   const Weights copied(p, first_output + warp_id() * kFragment);
   const auto stage_of = [&](int chunk) { return shared_address(stages) + chunk % kStages * kStageBytes; };
   const auto load_chunk = [&](int chunk) {
     if (chunk < chunks) {
       copied.template copy<1>(p, stage_of(chunk) + warp_id() * staged_fragment_bytes(kFormat), chunk);
-      x.copy_chunk( p.aligned, stage_of(chunk) + kWeightBytes + warp_id() * kWarpRows * kChunkBytes, chunk);
+      x.copy_chunk(p.aligned, stage_of(chunk) + kWeightBytes + warp_id() * kWarpRows * kChunkBytes, chunk);
     }
     commit_copies();
   };
 
   take_turn();
   for (int chunk = 0; chunk < kStages - 1; ++chunk) load_chunk(chunk);
-  
+
   Sums<kRows> totals = {};
   for (int chunk = 0; chunk < chunks;) {
     Sums<kRows> sums = {};
@@ -90,7 +92,8 @@ __global__ void __launch_bounds__(kThreads)
       HalfChunk weights[2][2];
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        copied.read(weights[i], stage_of(chunk) + (first_warp_output() / kFragment + i) * staged_fragment_bytes(kFormat));
+        copied.read(weights[i],
+                    stage_of(chunk) + (first_warp_output() / kFragment + i) * staged_fragment_bytes(kFormat));
       multiply_chunk<T, kRows>(sums, weights, stage_of(chunk) + kWeightBytes);
     }
 #pragma unroll

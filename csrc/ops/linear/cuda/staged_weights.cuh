@@ -11,11 +11,17 @@ namespace samebits::cuda {
 template <class T, WeightFormat kFormat>
 class StagedFragment {
  public:
-  SAMEBITS_DEVICE StagedFragment(const LinearParams& p, int first_output) : zeros_{kept(ZeroPoints<T>::of(p.packed).factor), kept(ZeroPoints<T>::of(p.packed).base)}, own_codes_(kept(16 * lane_id())), own_word_(kept(kCodeBytes + 4 * lane_id())), own_words_(kept(kCodeBytes + lane_id() / 4 * 16)), half_(kept(lane_id() / 2 % 2)) {
+  SAMEBITS_DEVICE StagedFragment(const LinearParams& p, int first_output)
+      : zeros_{kept(ZeroPoints<T>::of(p.packed).factor), kept(ZeroPoints<T>::of(p.packed).base)},
+        own_codes_(kept(16 * lane_id())),
+        own_word_(kept(kCodeBytes + 4 * lane_id())),
+        own_words_(kept(kCodeBytes + lane_id() / 4 * 16)),
+        half_(kept(lane_id() / 2 % 2)) {
     const int tile = lesser(first_output / kPackedTile, p.packed.tiles - 1), g = lane_id() / 4;
     const int fragment = first_output % kPackedTile / kFragment;
     codes_ = kept(p.packed.block(kFormat, tile, 0) + fragment * kCodeBytes + 16 * lane_id());
-    word_ = kept(p.packed.record(tile, 0) + (lane_id() % 2 ? p.packed.second_word(fragment, g) : p.packed.first_word(fragment, g)));
+    word_ = kept(p.packed.record(tile, 0) +
+                 (lane_id() % 2 ? p.packed.second_word(fragment, g) : p.packed.first_word(fragment, g)));
   }
 
   // This fragment, and those after it in its tile.
@@ -40,7 +46,8 @@ class StagedFragment {
   SAMEBITS_DEVICE void read(HalfChunk (&weights)[2], uint32_t staged) const {
     const uint4 words = load_shared_16(staged + own_words_);
     const uint4 first = load_shared_16(staged + own_codes_);
-    const uint4 second = kFormat == WeightFormat::kInt4 ? first : load_shared_16(staged + own_codes_ + codes_offset(kFormat, 1, 0));
+    const uint4 second =
+        kFormat == WeightFormat::kInt4 ? first : load_shared_16(staged + own_codes_ + codes_offset(kFormat, 1, 0));
     widen_half_chunk<T, kFormat>(weights[0], first, 0, {words.x, words.y}, zeros_);
     widen_half_chunk<T, kFormat>(weights[1], second, 1, {words.z, words.w}, zeros_);
   }
@@ -49,14 +56,17 @@ class StagedFragment {
   static constexpr int kCodeBytes = fragment_bytes(kFormat);
 
   SAMEBITS_DEVICE const char* codes_at(unsigned chunk) const { return codes_ + uint64_t{chunk} * block_bytes(kFormat); }
-  SAMEBITS_DEVICE static int word_step(const LinearParams& p) { return kFormat == WeightFormat::kInt4 ? 32 : p.packed.first_word(1, 0); }
+  SAMEBITS_DEVICE static int word_step(const LinearParams& p) {
+    return kFormat == WeightFormat::kInt4 ? 32 : p.packed.first_word(1, 0);
+  }
   SAMEBITS_DEVICE const char* word_at(const LinearParams& p, unsigned chunk) const {
     return word_ + uint64_t{(2 * chunk + half_) >> p.packed.group_shift} * static_cast<unsigned>(p.packed.record_bytes);
   }
 
   ZeroPoints<T> zeros_;
-  uint32_t own_codes_, own_word_, own_words_;  // in a staged fragment: the word that this thread copies, the four it reads
-  uint32_t half_;  // of that word
+  uint32_t own_codes_, own_word_,
+      own_words_;              // in a staged fragment: the word that this thread copies, the four it reads
+  uint32_t half_;              // of that word
   const char *codes_, *word_;  // this thread's, in the first chunk
 };
 
@@ -64,26 +74,25 @@ class StagedFragment {
 template <class T>
 class StagedFragment<T, WeightFormat::kDense> {
  public:
-  
-
   SAMEBITS_DEVICE StagedFragment(const LinearParams& p, int first_output)
       : rows_(kFragment, p.inputs, [&](int i) { return p.weight_row<T>(lesser(first_output + i, p.outputs - 1)); }) {}
 
   template <int kFragments>
   SAMEBITS_DEVICE void copy(const LinearParams& p, uint32_t target, int chunk) const {
     static_assert(kFragments == 1);
-    rows_.copy_chunk( p.aligned, target, chunk);
+    rows_.copy_chunk(p.aligned, target, chunk);
   }
 
   template <int kFragments>
   SAMEBITS_DEVICE void prefetch(const LinearParams&, int chunk) const {
-rows_.prefetch_chunk(chunk);
-}
+    rows_.prefetch_chunk(chunk);
+  }
 
   SAMEBITS_DEVICE void read(HalfChunk (&weights)[2], uint32_t staged) const {
 #pragma unroll
     for (int step = 0; step < 4; ++step)
-      load_matrices(weights[step / 2][step % 2], staged + swizzled<kChunkBytes>(lane_id() % 16, 2 * step + lane_id() / 16));
+      load_matrices(weights[step / 2][step % 2],
+                    staged + swizzled<kChunkBytes>(lane_id() % 16, 2 * step + lane_id() / 16));
   }
 
  private:

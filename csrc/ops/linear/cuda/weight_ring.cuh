@@ -50,7 +50,7 @@ class WeightRing {
     for (int i = 0; i < steps && !step.has_ended(share_); ++i, step.advance(share_)) {
       if (!elect_one_lane()) continue;
       for (int chunk = step.chunk; chunk < lesser(step.chunk + kStepChunks, share_.end_chunk); ++chunk)
-        prefetch_box(map_, chunk * kChunkBytes, step.fragment * kFragment, 0, 0);
+        prefetch_box(map_, chunk * kInputChunk, step.fragment * kFragment);
     }
   }
 
@@ -80,11 +80,11 @@ class WeightRing {
   SAMEBITS_DEVICE void load(int stage) {
     const bool both = next_.chunk + 1 < share_.end_chunk;
     const uint32_t target = memory_ + stage * kStepBytes;
-    const int byte = next_.chunk * kChunkBytes, output = next_.fragment * kFragment;
+    const int input = next_.chunk * kInputChunk, output = next_.fragment * kFragment;
     if (elect_one_lane()) {
       arrive_expecting(filled_[stage], both ? kStepBytes : kBoxBytes);
-      copy_box(target, filled_[stage], read_policy(true), map_, byte, output, 0, 0);
-      if (both) copy_box(target + kBoxBytes, filled_[stage], read_policy(true), map_, byte + kChunkBytes, output, 0, 0);
+      copy_box(target, filled_[stage], read_policy(true), map_, input, output);
+      if (both) copy_box(target + kBoxBytes, filled_[stage], read_policy(true), map_, input + kInputChunk, output);
     }
     next_.advance(share_);
   }

@@ -98,7 +98,8 @@ class Consumer {
   SAMEBITS_DEVICE Consumer(const LinearParams& p, const BlockPlace& place, WgmmaRing& ring, int warp)
       : t_(p.tiling),
         ring_(ring),
-        products_(p, warp), warp_(warp),
+        products_(p, warp),
+        warp_(warp),
         releases_(kept(lane_id() < t_.sharers())),
         emptied_(kept(address_in_block(ring.emptied[0].address(),
                                        (place.rank & -t_.sharers()) + (lane_id() & (t_.sharers() - 1))))) {}
@@ -107,7 +108,7 @@ class Consumer {
   SAMEBITS_DEVICE void multiply_slice(float (&sums)[kRows / 2], int chunks) {
     // A group that has ended a slice must wait for its products and add them up. The second group runs a chunk behind
     // the first, so that the tensor cores then have the other one's work.
-    const bool staggered = kRows >= 64 && t_.staggered;
+    const bool staggered = kRows >= 64 && t_.groups > 1;
     if (staggered && warp_ >= 4) sync_threads<kMaxGroups * kWarpGroup>(4);
     int chunk = 0;
     uint32_t last_barrier = 0;
@@ -189,27 +190,32 @@ __global__ void __launch_bounds__(kMaxGroups* kWarpGroup + producer_threads(kReg
   extern __shared__ __align__(kWgmmaHeaderBytes) char memory[];
   WgmmaRing& ring = *reinterpret_cast<WgmmaRing*>(memory);
   const WgmmaTiling& t = p.tiling;
-  let_next_kernel_start();
-  if (BlockPlace::first_tile(t) >= t.clusters) return wait_for_earlier_kernels();
-  if (threadIdx.x < kMaxWgmmaStages) ring.init_stage(threadIdx.x, 2, t.sharers() * t.groups * 4);
-  if (threadIdx.x == kWarp) {
-    ring.turn.init(1), ring.mail.init(1);
-    arrive_expecting(ring.mail, t.rows * t.outputs() * sizeof(float));
-  }
-  if (threadIdx.x == 2 * kWarp) {
-    prefetch_map(maps.x);
-    if (kFormat == WeightFormat::kDense) prefetch_map(maps.weight);
+  const int warp = uniform_warp_id(), producer = warp - 4 * t.groups;
+  if (t.late == 0 || (t.late == 2 && producer != 0 && producer != 1)) let_next_kernel_start();
+  if (BlockPlace::first_tile(t) >= t.clusters) return take_turn();
+  // A warp sets up one barrier at a time, whichever of its threads ask, so the stages are dealt to four warps.
+  if (elect_one_lane()) {
+#pragma unroll 1
+    for (int stage = warp; warp < 4 && stage < t.stages; stage += 4)
+      ring.init_stage(stage, 2, t.sharers() * t.groups * 4);
+    if (producer == 0) {
+      prefetch_map(maps.x);
+      if (kFormat == WeightFormat::kDense) prefetch_map(maps.weight);
+    } else if (producer == 1) {
+      ring.turn.init(1), ring.mail.init(1);
+      arrive_expecting(ring.mail, t.rows * t.outputs() * sizeof(float));
+    }
   }
   touch_arguments(p, ring.sink);
   fence_async_proxy();
   t.cluster_blocks() > 1 ? open_cluster() : __syncthreads();
 
   const BlockPlace place(p);
-  const int warp = uniform_warp_id(), producer = warp - 4 * t.groups;
   if (producer >= 0) {
     if constexpr (kRegisters == Registers::kMost) lower_register_limit<kProducerRegisters>();
-    if (producer == 0) produce_weights<kFormat>(p, place, maps.weight, ring);
-    if (producer == 1) produce_x(t, place, maps.x, ring);
+    if (producer < 2 && elect_one_lane())
+      producer == 0 ? produce_weights<kFormat>(p, place, maps.weight, ring) : produce_x(t, place, maps.x, ring);
+    __syncwarp();
     if (t.split > 2) meet_cluster(), leave_cluster();
   } else {
     if constexpr (kRegisters == Registers::kMost) raise_register_limit<kConsumerRegisters>();

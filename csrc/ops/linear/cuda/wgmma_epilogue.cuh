@@ -51,7 +51,7 @@ SAMEBITS_DEVICE void store_tile(const LinearParams& p, const WgmmaMaps& maps, co
   if (!maps.has_out) {
     copy_staged<T>(p, staged, first_row, output);
   } else if (threadIdx.x % kWarpGroup == 0) {
-    store_box(maps.out, 2 * output, first_row, staged);
+    store_box(maps.out, output, first_row, staged);
   }
 }
 
@@ -61,7 +61,9 @@ template <int kCount>
 class Halves {
  public:
   SAMEBITS_DEVICE Halves(const WgmmaTiling& t, WgmmaRing& ring)
-      : ring_(ring), own_(kept(ring.memory() + t.stages * t.stage_bytes + 16 * (threadIdx.x % kWarpGroup) + threadIdx.x / kWarpGroup * kHalvesSlots * kSlotBytes)) {}
+      : ring_(ring),
+        own_(kept(ring.memory() + t.stages * t.stage_bytes + 16 * (threadIdx.x % kWarpGroup) +
+                  threadIdx.x / kWarpGroup * kHalvesSlots * kSlotBytes)) {}
 
   SAMEBITS_DEVICE void send(const float (&totals)[kCount], int rank) const {
     const uint32_t target = address_in_block(own_, rank), barrier = address_in_block(ring_.mail.address(), rank);
@@ -74,8 +76,9 @@ class Halves {
   SAMEBITS_DEVICE void keep(const float (&sums)[kCount], int slot) const {
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
-      store_shared_16(own_ + slot * kSlotBytes + offset(i), {__float_as_uint(sums[i]), __float_as_uint(sums[i + 1]),
-                                                             __float_as_uint(sums[i + 2]), __float_as_uint(sums[i + 3])});
+      store_shared_16(own_ + slot * kSlotBytes + offset(i),
+                      {__float_as_uint(sums[i]), __float_as_uint(sums[i + 1]), __float_as_uint(sums[i + 2]),
+                       __float_as_uint(sums[i + 3])});
     }
   }
 
@@ -127,8 +130,7 @@ SAMEBITS_DEVICE void add_slices_of_cluster(const LinearParams& p, const BlockPla
   if (output >= p.outputs) return;
   // Neighbouring rows go to different blocks, so that a few rows are spread too.
 #pragma unroll 1
-  for (int row = (threadIdx.x >> (3 + t.groups)) * t.split + place.part; row < t.live_rows;
-       row += 8 * t.split) {
+  for (int row = (threadIdx.x >> (3 + t.groups)) * t.split + place.part; row < t.live_rows; row += 8 * t.split) {
     float4 sums[kMaxSlices] = {};
 #pragma unroll
     for (int s = 0; s < kMaxSlices; ++s) {

@@ -44,12 +44,14 @@ struct BlockPlace {
   SAMEBITS_DEVICE static int first_tile(const WgmmaTiling& t) { return blockIdx.x >> (__ffs(t.cluster_blocks()) - 1); }
 
   // The first row and the first output of this block's part of a cluster's tile.
-  SAMEBITS_DEVICE int2 corner(const WgmmaTiling& t, unsigned tile) const {
-    const unsigned band_tiles = kBandRowTiles * t.output_tiles, top = tile / band_tiles * kBandRowTiles;
-    const unsigned height = lesser<unsigned>(t.row_tiles - top, kBandRowTiles), place = tile % band_tiles;
-    const int row = top + place % height, column = place / height;
+  SAMEBITS_DEVICE int2 corner(const WgmmaTiling& t, int tile) const {
+    const int top = tile / t.band_tiles * kBandRowTiles, place = tile % t.band_tiles;
+    const bool is_last = top + kBandRowTiles > t.row_tiles;
+    const int column = is_last ? place / t.last_band_rows : place / unsigned{kBandRowTiles};
+    const int row = top + place - column * (is_last ? t.last_band_rows : kBandRowTiles);
     // The last tile moves back to lie inside x. Rows that two tiles share are stored twice, with the same bits.
-    return {lesser((row * t.row_blocks + row_block) * t.live_rows, rows - t.live_rows), (column * t.output_blocks + output_block) * t.outputs()};
+    return {lesser((row * t.row_blocks + row_block) * t.live_rows, rows - t.live_rows),
+            (column * t.output_blocks + output_block) * t.outputs()};
   }
 
   // Calls body(first row, first output) for each of this block's tiles.
@@ -63,12 +65,16 @@ struct BlockPlace {
   }
 };
 
-// copier_for(first row, first output) gives a tile's copy(stage, barrier, chunk). One thread calls that for each chunk,
-// which brings `bytes`. No stage holds chunks of two slices.
-template <class CopierFor>
+// A producer is one thread, and its loop is the limit for small tiles: each instruction in it costs about 5 cycles.
+//
+// copier_for(first row, first output) gives a tile's copy(stage, barrier, chunk, is_pair), which brings `bytes` for
+// one chunk or for each of two. No stage holds chunks of two slices. `before_first` runs just before the first copy,
+// with all of the loop's set-up behind it.
+template <class BeforeFirst, class CopierFor>
 SAMEBITS_DEVICE void fill_ring(const WgmmaTiling& t, const BlockPlace& place, WgmmaRing& ring, int bytes,
-                               CopierFor copier_for) {
+                               BeforeFirst before_first, CopierFor copier_for) {
   RingCursor at;
+  bool is_first = true;
   place.for_each_tile(t, [&](int first_row, int first_output) {
     const auto copy = copier_for(first_row, first_output);
 #pragma unroll 1
@@ -76,45 +82,51 @@ SAMEBITS_DEVICE void fill_ring(const WgmmaTiling& t, const BlockPlace& place, Wg
       const int end = lesser(chunk + place.slice_chunks, place.end_chunk);
 #pragma unroll 1
       do {
-        const bool is_pair = t.stage_chunks > 1 && chunk + 1 < end;
-        const uint32_t stage = ring.stage(t, at);
+        const int chunks = lesser(end - chunk, t.stage_chunks);
         ring.wait_until_empty(at);
-        if (elect_one_lane()) {
-          arrive_expecting(ring.filled[at.stage], bytes << is_pair);
-          copy(stage, ring.filled[at.stage], chunk);
-          if (is_pair) copy(stage + t.chunk_bytes, ring.filled[at.stage], chunk + 1);
-        }
-        chunk += 1 + is_pair;
+        arrive_expecting(ring.filled[at.stage], bytes * chunks);
+        if (is_first) before_first(), is_first = false;
+        copy(ring.stage(t, at), ring.filled[at.stage], chunk, chunks > 1);
+        chunk += chunks;
         at.advance(t.stages);
       } while (chunk < end);
     }
   });
+  if (t.late) let_next_kernel_start();
   // The block must outlive the other blocks' last arrivals at its barriers.
+#pragma unroll 1
   for (int i = 0; t.sharers() > 1 && i < t.stages; ++i, at.advance(t.stages)) ring.wait_until_empty(at);
 }
 
-// One operand's boxes. If the block whose rank differs by the bit `partner` needs the same, the two fetch in turns.
-struct BoxCopier {
-  const CUtensorMap& map;
-  uint64_t policy;
-  int rank, partner;
-
-  SAMEBITS_DEVICE void copy(uint32_t target, MBarrier& filled, int chunk, int row) const {
-    if (partner == 0) {
-      copy_box(target, filled, policy, map, chunk * kChunkBytes, row, 0, 0);
-    } else if ((chunk & 1) == ((rank & partner) != 0)) {
-      multicast_box(target, filled, policy, 1 << rank | 1 << (rank ^ partner), map, chunk * kChunkBytes, row);
-    }
+// One operand's boxes, at `offset` in each chunk of a stage. If the block whose rank differs by the bit `partner` needs
+// the same ones, the two fetch in turns. row_of(first row, first output) is where a tile's boxes start.
+template <class BeforeFirst, class RowOf>
+SAMEBITS_DEVICE void fill_with_boxes(const WgmmaTiling& t, const BlockPlace& place, WgmmaRing& ring,
+                                     const CUtensorMap& map, uint64_t policy, int partner, int offset, int bytes,
+                                     BeforeFirst before_first, RowOf row_of) {
+  if (partner == 0) {
+    return fill_ring(t, place, ring, bytes, before_first, [&](int first_row, int first_output) {
+      return [&, row = row_of(first_row, first_output)](uint32_t stage, MBarrier& filled, int chunk, bool is_pair) {
+        copy_box(stage + offset, filled, policy, map, chunk * kInputChunk, row);
+        if (is_pair) copy_box(stage + offset + t.chunk_bytes, filled, policy, map, (chunk + 1) * kInputChunk, row);
+      };
+    });
   }
-};
+  const int turn = (place.rank & partner) != 0, both = 1 << place.rank | 1 << (place.rank ^ partner);
+  fill_ring(t, place, ring, bytes, before_first, [&](int first_row, int first_output) {
+    return [&, row = row_of(first_row, first_output)](uint32_t stage, MBarrier& filled, int chunk, bool is_pair) {
+      const int own = (chunk ^ turn) & 1;
+      if (own <= is_pair)
+        multicast_box(stage + offset + own * t.chunk_bytes, filled, policy, both, map, (chunk + own) * kInputChunk,
+                      row);
+    };
+  });
+}
 
 SAMEBITS_DEVICE void produce_x(const WgmmaTiling& t, const BlockPlace& place, const CUtensorMap& map, WgmmaRing& ring) {
-  const BoxCopier boxes{map, read_policy(false), place.rank, t.output_blocks > 1 ? t.row_blocks : 0};
-  wait_for_earlier_kernels();
-  ring.turn.arrive_if(lane_id() == 0);
-  fill_ring(t, place, ring, t.live_rows * kChunkBytes, [&](int row, int) {
-    return [&, row](uint32_t stage, MBarrier& filled, int chunk) { boxes.copy(stage, filled, chunk, row); };
-  });
+  const auto take_turn = [&] { wait_for_earlier_kernels(), ring.turn.arrive_if(true); };
+  fill_with_boxes(t, place, ring, map, read_policy(false), t.output_blocks > 1 ? t.row_blocks : 0, 0,
+                  t.live_rows * kChunkBytes, take_turn, [](int first_row, int) { return first_row; });
 }
 
 // A group past the last tile repeats that one; its results are never stored.
@@ -124,16 +136,18 @@ SAMEBITS_DEVICE int packed_tile(const LinearParams& p, int first_output, int gro
 
 // Until `turn` has ended, asks L2 for the block's first weights. It is only a hint, so they may still change.
 template <WeightFormat kFormat>
-SAMEBITS_DEVICE void prefetch_weights(const LinearParams& p, const BlockPlace& place, const CUtensorMap& map, const MBarrier& turn) {
+SAMEBITS_DEVICE void prefetch_weights(const LinearParams& p, const BlockPlace& place, const CUtensorMap& map,
+                                      const MBarrier& turn) {
   const WgmmaTiling& t = p.tiling;
   const int2 first = place.corner(t, BlockPlace::first_tile(t));
   const int chunks = lesser(place.end_chunk - place.first_chunk, t.prefetched_chunks);
-  if (first.x > 0 || chunks <= 0 || !elect_one_lane()) return;
+  if (first.x > 0 || chunks <= 0) return;
   if constexpr (kFormat == WeightFormat::kDense) {
-    
 #pragma unroll 1
-    for (int i = 0; i < chunks && !turn.has_ended(0); ++i) prefetch_box(map, (place.first_chunk + i) * kChunkBytes, first.y, 0, 0);
+    for (int i = 0; i < chunks && !turn.has_ended(0); ++i)
+      prefetch_box(map, (place.first_chunk + i) * kInputChunk, first.y);
   } else {
+#pragma unroll 1
     for (int group = 0; group < t.groups; ++group) {
       const int tile = packed_tile(p, first.y, group);
       const char* records = p.packed.record(tile, 2 * place.first_chunk);
@@ -150,34 +164,33 @@ SAMEBITS_DEVICE void produce_weights(const LinearParams& p, const BlockPlace& pl
   const WgmmaTiling& t = p.tiling;
   const uint64_t policy = read_policy(t.row_tiles == 1);
   const int x_bytes = t.rows * kChunkBytes;
-  if (!p.constant_weight) {
-    prefetch_weights<kFormat>(p, place, map, ring.turn);
-    wait_for_earlier_kernels();
-  }
+  if (!p.constant_weight) prefetch_weights<kFormat>(p, place, map, ring.turn);
+  const auto take_turn = [&] {
+    if (!p.constant_weight) wait_for_earlier_kernels();
+  };
   if constexpr (kFormat == WeightFormat::kDense) {
-    const BoxCopier boxes{map, policy, place.rank, t.row_blocks - 1};
-    fill_ring(t, place, ring, t.groups * block_bytes(kFormat), [&](int, int output) {
-      return [&, output](uint32_t stage, MBarrier& filled, int chunk) {
-        boxes.copy(stage + x_bytes, filled, chunk, output);
-      };
-    });
+    fill_with_boxes(t, place, ring, map, policy, t.row_blocks - 1, x_bytes, t.groups * block_bytes(kFormat), take_turn,
+                    [](int, int first_output) { return first_output; });
   } else {
     const int record_bytes = (p.packed.group_shift == 0 ? 2 : 1) * p.packed.record_bytes;
-    fill_ring(t, place, ring, t.groups * (block_bytes(kFormat) + record_bytes), [&](int, int output) {
+    fill_ring(t, place, ring, t.groups * (block_bytes(kFormat) + record_bytes), take_turn, [&](int, int output) {
       const int tiles[kMaxGroups] = {packed_tile(p, output, 0), packed_tile(p, output, 1)};
       const char* const codes[kMaxGroups] = {p.packed.block(kFormat, tiles[0], 0),
                                              p.packed.block(kFormat, tiles[1], 0)};
       const char* const records[kMaxGroups] = {p.packed.record(tiles[0], 0), p.packed.record(tiles[1], 0)};
-      return [=, &p](uint32_t stage, MBarrier& filled, unsigned chunk) {
+      const auto copy_chunk = [=, &p](uint32_t target, MBarrier& filled, unsigned chunk) {
         const unsigned record = (2 * chunk >> p.packed.group_shift) * p.packed.record_bytes;
 #pragma unroll
-        for (int group = 0; group < kMaxGroups; ++group) {
+        for (int group = 0; group < kMaxGroups; ++group, target += group_stage_bytes(kFormat)) {
           if (group > 0 && group == p.tiling.groups) break;
-          const uint32_t target = stage + x_bytes + group * group_stage_bytes(kFormat);
           copy_bytes(target, filled, policy, codes[group] + uint64_t{chunk} * block_bytes(kFormat),
                      block_bytes(kFormat));
           copy_bytes(target + block_bytes(kFormat), filled, policy, records[group] + record, record_bytes);
         }
+      };
+      return [=, &t](uint32_t stage, MBarrier& filled, int chunk, bool is_pair) {
+        copy_chunk(stage + x_bytes, filled, chunk);
+        if (is_pair) copy_chunk(stage + x_bytes + t.chunk_bytes, filled, chunk + 1);
       };
     });
   }

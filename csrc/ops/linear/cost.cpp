@@ -1,12 +1,8 @@
 // linear's cost model.
 #include "ops/linear/plan.h"
+#include "ops/linear/schedules.h"
 
 namespace samebits {
-
-int clusters_at_once(const DeviceFacts& facts, int cluster_blocks) {
-  // A cluster lies within one GPC, and those have an even number of SMs, but not the same one.
-  return greater((cluster_blocks > 2 ? facts.sm_count * 10 / 11 : facts.sm_count) / cluster_blocks, 1);
-}
 
 double linear_weight_bytes(const LinearProblem& problem) {
   const double each = problem.format == WeightFormat::kDense  ? element_bytes(problem.dtype)
@@ -18,7 +14,7 @@ double linear_weight_bytes(const LinearProblem& problem) {
 double linear_cost_us(const LinearProblem& problem, const DeviceFacts& facts, const LinearChoice& choice) {
   if (choice.kernel == LinearKernel::kResident) return 0;
   if (choice.kernel != LinearKernel::kWgmma)
-    return choice.kernel == portable_kernel(problem.rows, problem.outputs, facts.sm_count) ? 1e15 : 2e15;
+    return (choice.kernel == LinearKernel::kFewRows) == (problem.rows < 64) ? 1e15 : 2e15;
   const WgmmaTiling& t = choice.tiling;
   const double waves = ceil_div(t.row_tiles * t.output_tiles, clusters_at_once(facts, t.cluster_blocks()));
   return waves * (problem.inputs / 64.0 / t.split + 4) * greater(2 * t.rows * t.groups, 2 * (t.rows + t.outputs()));

@@ -22,14 +22,14 @@ enum class LinearKernel { kResident, kWgmma, kFewRows, kManyRows, kFloat32, kCpu
 inline constexpr int kFewRows = 16;           // the most that the resident kernel takes, or few_rows in one read
 inline constexpr int kManyRowsOutputs = 128;  // of a block
 
-// For any GPU and layout. One block of many_rows walks the whole input axis, so it needs blocks to fill the device.
-inline LinearKernel portable_kernel(int64_t rows, int64_t outputs, int sm_count) {
-  const int64_t tiles = ceil_div<int64_t>(outputs, kManyRowsOutputs) * ceil_div<int64_t>(rows, 64);
-  return rows > kFewRows && 2 * tiles >= sm_count ? LinearKernel::kManyRows : LinearKernel::kFewRows;
-}
-inline int many_rows_tile(int64_t rows, int64_t outputs, int sm_count) {
-  const int64_t tall_tiles = ceil_div<int64_t>(rows, 128) * ceil_div<int64_t>(outputs, kManyRowsOutputs);
-  return rows > 64 && tall_tiles >= sm_count ? 128 : 64;
+// The resident kernel streams two chunks of a fragment at each step.
+inline constexpr int kStepChunks = 2;
+
+// Of one block. A matrix that half of the SMs can hold whole, in 4 steps, leaves the others to the next call's weights.
+inline int resident_fragments(int outputs, int inputs, int sm_count) {
+  const int fragments = ceil_div(outputs, kFragment), on_half = ceil_div(fragments, ceil_div(sm_count, 2));
+  const bool fits = int64_t{on_half} * ceil_div(chunks_per_slice(inputs), kStepChunks) <= 4;
+  return fits ? on_half : ceil_div(fragments, sm_count);
 }
 
 // The few_rows kernel. Dense weights have one fragment, and at most kFewRows rows.
@@ -41,10 +41,10 @@ SAMEBITS_INLINE constexpr int staged_fragment_bytes(WeightFormat format) {
 }
 
 struct FewRowsTiling {
-  int fragments, rows;         // of a block: 1, 2 or 4; and 8, 16 or 32
-  int live_rows;               // the most that a block really has
-  int stages;                  // of each warp's ring
-  int least_shared_bytes = 0;  // keeps more blocks off an SM
+  int fragments, rows;     // of a block: 1, 2 or 4; and 8, 16 or 32
+  int live_rows;           // the most that a block really has
+  int stages;              // of each warp's ring
+  int least_shared_bytes;  // keeps more blocks off an SM
 
   SAMEBITS_INLINE int outputs() const { return fragments * kFragment; }
   // A stage is a chunk of the weights, then a chunk of each row of x.
@@ -54,13 +54,12 @@ struct FewRowsTiling {
   int shared_bytes(WeightFormat format) const {
     return greater(kMaxSlices * stages * stage_bytes(format), least_shared_bytes);
   }
+};
 
-  // A small matrix gains from a deep ring, most of which loads while the previous kernel still runs. A large one gains
-  // more from a shallow ring, which lets more blocks share an SM. Nothing passes 96 KB.
-  static FewRowsTiling plain(int64_t rows, int64_t outputs, int64_t inputs) {
-    const int tile = rows <= 8 ? 8 : kFewRows;
-    return {1, tile, clamp_to_int(rows, 1, tile), outputs * inputs > 28 << 20 ? 2 : rows <= 8 ? 4 : 3};
-  }
+// One of the two kernels that serve any GPU and layout.
+struct PortableTiling {
+  int many_rows;  // of that kernel's tile, 64 or 128; or 0 for few_rows
+  FewRowsTiling few_rows;
 };
 
 // The wgmma kernel has an instance for each of these row counts of a tile. A thread holds two accumulators for every
@@ -105,9 +104,9 @@ struct WgmmaTiling {
   int stages, stage_chunks;
   int chunk_bytes;  // a chunk of x, and then of the weights
   int stage_bytes;
-  int staging;  // where finished tiles wait for TMA, from the ring's start. At 0 they reuse the ring
-  int shared_bytes;
-  int prefetched_chunks;  // of a block's first weights, while the kernel in front still runs
+  int staging;                   // where finished tiles wait for TMA, from the ring's start. At 0 they reuse the ring
+  int neighbours, shared_bytes;  // the blocks that an SM can hold, and what each takes
+  int prefetched_chunks;         // of a block's first weights, while the kernel in front still runs
   int late;
 
   SAMEBITS_INLINE int outputs() const { return groups * kGroupOutputs; }
@@ -115,6 +114,14 @@ struct WgmmaTiling {
   SAMEBITS_INLINE int cluster_blocks() const { return sharers() * split; }
   // The floats in a row of one slice's sums, padded against bank conflicts.
   SAMEBITS_INLINE int sums_pitch() const { return outputs() + 4; }
+};
+
+struct LinearChoice {
+  LinearKernel kernel;
+  PortableTiling portable;  // also what Hopper's kernels give way to, for strides that TMA cannot follow
+  WgmmaTiling tiling;
+
+  bool needs_hopper() const { return kernel == LinearKernel::kResident || kernel == LinearKernel::kWgmma; }
 };
 
 }  // namespace samebits

@@ -27,11 +27,8 @@ LinearParams checked_operands(Call& call, const Tensor& out, const Tensor& x, co
 }
 
 void plan_and_run(const char* op, const Call& call, LinearParams& p, const std::optional<std::string>& schedule) {
-  const LinearChoice choice =
+  static_cast<LinearChoice&>(p) =
       choose_linear(op, {p.rows, p.outputs, p.inputs, p.dtype, p.format, p.aligned}, call.facts(), schedule);
-  p.kernel = choice.kernel;
-  p.few_rows = choice.few_rows;
-  p.tiling = choice.tiling;
   call.run(p);
 }
 

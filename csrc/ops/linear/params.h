@@ -12,7 +12,7 @@ struct NextWeight {
   int64_t rows, row_bytes, stride_bytes;
 };
 
-struct LinearParams {
+struct LinearParams : LinearChoice {
   DType dtype;
   Rows out, x;
   WeightFormat format;
@@ -25,9 +25,6 @@ struct LinearParams {
   bool out_aligned;  // and of out
   bool constant_weight;
   NextWeight next;
-  LinearKernel kernel;
-  FewRowsTiling few_rows;
-  WgmmaTiling tiling;
 
   template <class T>
   SAMEBITS_INLINE const T* weight_row(int output) const {

@@ -76,10 +76,10 @@ SAMEBITS_DEVICE void add_slices(const LinearParams& p, const Sums<kFragments, kR
 
 template <class T, WeightFormat kFormat, int kFragments, int kRows>
 __global__ void __launch_bounds__(kThreads, kFragments* kRows > 32 && kRows > 16 ? 1 : 2)
-    few_rows_kernel(const __grid_constant__ LinearParams p, const FewRowsTiling t, Divisor row_tiles,
-                    unsigned first_wave, int late) {
+    few_rows_kernel(const __grid_constant__ LinearParams p, Divisor row_tiles, unsigned first_wave, int late) {
   constexpr int kWeightBytes = kFragments * staged_fragment_bytes(kFormat);
   extern __shared__ __align__(128) char rings[];
+  const FewRowsTiling& t = p.portable.few_rows;
   if (late == 0) let_next_kernel_start();
   const int block = blockIdx.x, first_row = block % row_tiles * kRows, rows = lesser(p.rows - first_row, kRows);
   const int first_output = block / row_tiles * kFragments * kFragment;
@@ -130,28 +130,29 @@ __global__ void __launch_bounds__(kThreads, kFragments* kRows > 32 && kRows > 16
 }
 
 template <class T, WeightFormat kFormat, int kFragments, int kRows>
-void launch_instance(const Backend& backend, const LinearParams& p, const FewRowsTiling& t) {
+void launch_instance(const Backend& backend, const LinearParams& p) {
+  const FewRowsTiling& t = p.portable.few_rows;
   constexpr bool kDense = kFormat == WeightFormat::kDense;
   if constexpr (kFragments < (kDense ? 1 : kMaxFewRowsFragments)) {
-    if (t.fragments > kFragments) return launch_instance<T, kFormat, 2 * kFragments, kRows>(backend, p, t);
+    if (t.fragments > kFragments) return launch_instance<T, kFormat, 2 * kFragments, kRows>(backend, p);
   }
   if constexpr (kRows < (kDense ? kFewRows : kMaxFewRowsTile)) {
-    if (t.rows > kRows) return launch_instance<T, kFormat, kFragments, 2 * kRows>(backend, p, t);
+    if (t.rows > kRows) return launch_instance<T, kFormat, kFragments, 2 * kRows>(backend, p);
   }
   const int row_tiles = ceil_div(p.rows, kRows);  // neighbouring blocks share weights through L2
   const Grid grid{int64_t{row_tiles} * ceil_div(p.outputs, t.outputs()), kThreads, t.shared_bytes(kFormat),
                   Carveout::kLargest};
   const char* knob = getenv("X_PREFETCH");
-  launch_kernel<few_rows_kernel<T, kFormat, kFragments, kRows>>("linear", backend, grid, p, t, Divisor::of(row_tiles),
+  launch_kernel<few_rows_kernel<T, kFormat, kFragments, kRows>>("linear", backend, grid, p, Divisor::of(row_tiles),
                                                                 knob && *knob == '0' ? 0u : 4u * backend.sm_count,
                                                                 getenv("X_LATE") ? atoi(getenv("X_LATE")) : 0);
 }
 
 }  // namespace
 
-void launch_few_rows(const Backend& backend, const LinearParams& p, const FewRowsTiling& tiling) {
-  with_weight_type(
-      p, [&](auto element, auto format) { launch_instance<decltype(element), format(), 1, 8>(backend, p, tiling); });
+void launch_few_rows(const Backend& backend, const LinearParams& p) {
+  with_weight_type(p,
+                   [&](auto element, auto format) { launch_instance<decltype(element), format(), 1, 8>(backend, p); });
 }
 
 }  // namespace samebits::cuda

@@ -4,18 +4,14 @@
 namespace samebits::cuda {
 
 void launch(const Backend& backend, const LinearParams& p) {
-  LinearKernel kernel = p.kernel;
-  FewRowsTiling few_rows = p.few_rows;
-  if (kernel == LinearKernel::kFloat32) return launch_float32(backend, p);
-  if (kernel == LinearKernel::kWgmma || kernel == LinearKernel::kResident) {
+  if (p.kernel == LinearKernel::kFloat32) return launch_float32(backend, p);
+  if (p.needs_hopper()) {
     bool launched = false;
-    if (kernel == LinearKernel::kWgmma)
+    if (p.kernel == LinearKernel::kWgmma)
       with_weight_type(p, [&](auto, auto format) { launched = launch_wgmma<format()>(backend, p); });
     if (launched || launch_resident(backend, p)) return;
-    kernel = portable_kernel(p.rows, p.outputs, backend.sm_count);
-    few_rows = FewRowsTiling::plain(p.rows, p.outputs, p.inputs);
   }
-  kernel == LinearKernel::kFewRows ? launch_few_rows(backend, p, few_rows) : launch_many_rows(backend, p);
+  p.portable.many_rows ? launch_many_rows(backend, p) : launch_few_rows(backend, p);
 }
 
 }  // namespace samebits::cuda

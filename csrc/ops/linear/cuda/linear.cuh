@@ -25,7 +25,7 @@ void with_weight_type(const LinearParams& p, Body body) {
   p.dtype == DType::kFloat16 ? with_format(half{}) : with_format(bfloat16{});
 }
 
-void launch_few_rows(const Backend& backend, const LinearParams& p, const FewRowsTiling& tiling);
+void launch_few_rows(const Backend& backend, const LinearParams& p);
 void launch_many_rows(const Backend& backend, const LinearParams& p);
 void launch_float32(const Backend& backend, const LinearParams& p);
 // These two return false, with nothing launched, for a layout that TMA copies cannot read.

@@ -113,9 +113,8 @@ void launch_instance(const Backend& backend, const LinearParams& p) {
 
 void launch_many_rows(const Backend& backend, const LinearParams& p) {
   with_weight_type(p, [&](auto element, auto format) {
-    many_rows_tile(p.rows, p.outputs, backend.sm_count) == 128
-        ? launch_instance<decltype(element), format(), 128>(backend, p)
-        : launch_instance<decltype(element), format(), 64>(backend, p);
+    p.portable.many_rows == 128 ? launch_instance<decltype(element), format(), 128>(backend, p)
+                                : launch_instance<decltype(element), format(), 64>(backend, p);
   });
 }
 

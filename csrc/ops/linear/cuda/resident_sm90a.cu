@@ -166,12 +166,11 @@ __global__ void __launch_bounds__(kThreads, kRowFragments == 1 ? 2 : 1)
   ahead.ask(slice * gridDim.x + blockIdx.x, kMaxSlices * gridDim.x);
 }
 
-// A matrix that half of the SMs can hold whole, in 4 stages, leaves the others to the next call's weights. The reads of
-// x queue behind the weights that are on their way, so a block that makes one at every step takes a shallower ring.
+// The reads of x queue behind the weights that are on their way, so a block that makes one at every step takes a
+// shallower ring.
 Split split_for(const LinearParams& p, int sm_count, int ring_room) {
-  const int fragments = ceil_div(p.outputs, kFragment), steps = ceil_div(chunks_per_slice(p.inputs), kStepChunks);
-  const int on_half = ceil_div(fragments, ceil_div(sm_count, 2));
-  const int each = int64_t{on_half} * steps <= 4 ? on_half : ceil_div(fragments, sm_count);
+  const int each = resident_fragments(p.outputs, p.inputs, sm_count);
+  const int steps = ceil_div(chunks_per_slice(p.inputs), kStepChunks);
   const int most_stages = lesser(ring_room / (kMaxSlices * kStepBytes), each > 1 ? kMaxStages : 4);
   return {each, ceil_div(each, ceil_div(each, +kPassFragments)), clamp_to_int(int64_t{each} * steps, 1, most_stages)};
 }

@@ -9,7 +9,6 @@
 
 namespace samebits::cuda {
 
-inline constexpr int kStepChunks = 2;
 inline constexpr int kBoxBytes = kFragment * kChunkBytes, kStepBytes = kStepChunks * kBoxBytes;
 
 // A warp's part of the matrix: fragments from `first` up to `end`, and chunks likewise.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache, partial
-from itertools import cycle
+from itertools import cycle, groupby, product
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ _SCHEMES = {
 }
 """What shares a scale."""
 _CPU_ROWS = (*range(1, 10), 19)  # the CPU's register tiles
-_SAMPLED_SCHEDULES = 8  # of up to several hundred
+_SAMPLED_SCHEDULES = 6  # of up to several hundred
 _BAD_OPTIONS = {"schedule": ["fast", ""]}
 
 
@@ -47,12 +47,13 @@ def _packed(weight: QuantizedWeight) -> Arguments:
 
 
 def _settings(form: WeightFormat | None, tensors: Tensors) -> list[Setting]:
-    """The first two schedules, which on a GPU are the portable kernels, and an even sample of the others."""
+    """An even sample of each kernel's schedules."""
     x, outputs = tensors["x"], tensors["out"].shape[-1]
     names = samebits.linear_schedules(
         x.shape[:-1].numel(), outputs, x.shape[-1], dtype=x.dtype, quantize=form, device=x.device
     )
-    return [Setting(0, {"schedule": name}) for name in names[:2] + names[2 :: len(names) // _SAMPLED_SCHEDULES + 1]]
+    kernels = [list(own) for _, own in groupby(names, lambda name: name.partition(" ")[0])]
+    return [Setting(0, {"schedule": name}) for own in kernels for name in own[:: len(own) // _SAMPLED_SCHEDULES + 1]]
 
 
 def _linear_cases(inputs: Inputs) -> Iterator[Case]:
@@ -128,9 +129,10 @@ def _tile_heights(form: WeightFormat | None) -> list[int]:
 
 def _call(
     inputs: Inputs, facts: DeviceFacts, rows: int, outputs: int, width: int, layout: str = "plain", *,
-    form: WeightFormat | None = None, scheme: str = "", kernel: str = "", height: int = 0, place: int = 0,
+    form: WeightFormat | None = None, scheme: str = "", kernel: str = "", height: int = 0, breadth: int = 0,
+    place: int = 0,
 ) -> Call:  # fmt: skip
-    """If the device offers `kernel`, with tiles of `height` rows, the one at `place` among its schedules is forced."""
+    """If the device offers `kernel` with tiles of `height` x `breadth`, the one at `place` of those is forced."""
 
     def overlapping(count: int, length: int) -> Tensor:
         """A matrix of tens of megabytes in little memory."""
@@ -150,10 +152,12 @@ def _call(
         arguments["next_weight"] = overlapping(4000, 4096)
 
     plans = _plans(rows, outputs, width, dtype=inputs.dtype, quantize=form, device=facts) if kernel else []
-    if offered := [plan.schedule for plan in plans if plan.kernel == kernel and height in (0, plan.tile_rows)]:
+    plans = [plan for plan in plans if height in (0, plan.tile_rows) and breadth in (0, plan.tile_outputs)]
+    if offered := [plan.schedule for plan in plans if plan.kernel == kernel]:
         arguments["schedule"] = offered[place % len(offered)]
     name = f"{rows} x {outputs} x {width}, {layout}" + (f", {form} by {scheme}" if form else "")
-    return Call(name + (f", tiles of {height}" if height else ""), arguments, wild=layout == "wild")
+    tiles = (f", tiles of {height}" if height else "") + (f" x {breadth}" if breadth else "")
+    return Call(name + tiles, arguments, wild=layout == "wild")
 
 
 def _wgmma_calls(inputs: Inputs, facts: DeviceFacts, form: WeightFormat | None) -> Iterator[Call]:
@@ -177,7 +181,8 @@ def _calls(inputs: Inputs, facts: DeviceFacts) -> Iterator[Call]:
     few, many, resident = (partial(call, kernel=kernel) for kernel in ("few_rows", "many_rows", "resident"))
     yield from (few(3, 41, 2056, "misaligned"), few(13, 41, 1027), resident(2, 41, 7240), resident(13, 8501, 72))
     yield from (few(rows, 1793, 16384, "large") for rows in (1, 9))
-    yield from (many(20, 8443, 72, "misaligned"), call(20, 8443, 200, "batched"), many(70, 16891, 72, "batched"))
+    yield from (many(20, 8443, 72, "misaligned"), call(20, 8443, 200, "batched"), call(70, 16891, 72, "batched"))
+    yield many(150, 141, 1096, height=128)
     yield from (call(70, outputs, 72) for outputs in (1101, 3201, 4301, 8501))  # as the planner chooses
     yield from (call(20, 41, 2056), call(200, 2101, 72), call(20, 25401, 8))
     yield from _wgmma_calls(inputs, facts, None)
@@ -190,9 +195,11 @@ def _quantized_calls(inputs: Inputs, facts: DeviceFacts) -> Iterator[Call]:
         yield call(5, 83, 1101, "wild", scheme=next(schemes))
         if facts.sm:
             yield call(3, 41, 2056, "misaligned", scheme=next(schemes), kernel="few_rows")
-            yield call(13, 141, 1096, scheme=next(schemes), kernel="few_rows")
+            for place, (height, breadth) in enumerate(product((8, 16, 32), (16, 32, 64))):
+                tile = {"kernel": "few_rows", "height": height, "breadth": breadth, "place": place}
+                yield call(height + 5 - 8 * (place % 2), 141, 2120, scheme=next(schemes), **tile)
             yield call(20, 141, 1096, "batched", scheme=next(schemes), kernel="many_rows")
-            yield call(70, 16891, 72, scheme=next(schemes), kernel="many_rows")  # enough blocks for its taller tile
+            yield call(150, 141, 1096, scheme=next(schemes), kernel="many_rows", height=128)
             yield call(20, 25401, 72, scheme=next(schemes), kernel="wgmma")  # a block takes several tiles
             yield from _wgmma_calls(inputs, facts, form)
 

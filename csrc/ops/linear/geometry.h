@@ -93,7 +93,7 @@ inline constexpr int kHalvesSlots = 3, kMostRowsInHalves = 160;
 struct WgmmaTiling {
   int groups, rows;  // of a block's tile
   int live_rows;     // those that it copies and stores, the same in every tile, since TMA is slow to fill in zeros
-  // A cluster is row_blocks x output_blocks x split blocks. The first two are 1 or 2, and the last 1, 2, 4 or 8.
+  // A cluster is row_blocks x output_blocks x split blocks. Each is a power of two, and their product at most 8.
   int row_blocks;               // take the same weights, which TMA multicasts to them
   int output_blocks;            // take the same x
   int split;                    // share out the slices
@@ -107,7 +107,6 @@ struct WgmmaTiling {
   int staging;                   // where finished tiles wait for TMA, from the ring's start. At 0 they reuse the ring
   int neighbours, shared_bytes;  // the blocks that an SM can hold, and what each takes
   int prefetched_chunks;         // of a block's first weights, while the kernel in front still runs
-  int late;
 
   SAMEBITS_INLINE int outputs() const { return groups * kGroupOutputs; }
   SAMEBITS_INLINE int sharers() const { return row_blocks * output_blocks; }

@@ -1,6 +1,5 @@
 #include "ops/linear/schedules.h"
 
-#include <cstdlib>
 #include <optional>
 
 #include "core/call.h"
@@ -14,8 +13,9 @@ constexpr int kPrefetchedBytes = 3 << 20;  // about what memory delivers between
 struct ClusterShape {
   int row_blocks, output_blocks, split;
 };
-constexpr ClusterShape kClusterShapes[] = {{1, 1, 1}, {1, 2, 1}, {2, 1, 1}, {2, 2, 1}, {1, 1, 2},
-                                           {1, 2, 2}, {2, 1, 2}, {1, 1, 4}, {1, 2, 4}, {1, 1, 8}};
+constexpr ClusterShape kClusterShapes[] = {{1, 1, 1}, {1, 2, 1}, {2, 1, 1}, {2, 2, 1}, {1, 4, 1}, {4, 1, 1},
+                                           {2, 4, 1}, {4, 2, 1}, {1, 1, 2}, {1, 2, 2}, {2, 1, 2}, {2, 2, 2},
+                                           {1, 4, 2}, {1, 1, 4}, {1, 2, 4}, {1, 1, 8}};
 
 struct BlockShape {
   int groups, rows, stage_chunks;
@@ -29,7 +29,8 @@ bool kernel_can_run(const LinearProblem& problem, BlockShape block, ClusterShape
   if (block.stage_chunks > 1 && (block.rows > kMostRowsInPairs || chunks_per_slice(problem.inputs) == 1)) return false;
   const bool second_half_has_a_slice = problem.inputs > kMaxSlices / 2 * kInputChunk;
   if (cluster.split == 2 && (block.rows > kMostRowsInHalves || !second_half_has_a_slice)) return false;
-  return cluster.row_blocks == 1 || (problem.rows > block.rows && problem.format == WeightFormat::kDense);
+  return cluster.row_blocks == 1 ||
+         (2 * problem.rows > cluster.row_blocks * block.rows && problem.format == WeightFormat::kDense);
 }
 
 std::optional<WgmmaTiling> tiling_of(const LinearProblem& problem, const DeviceFacts& facts, BlockShape block,
@@ -63,10 +64,7 @@ std::optional<WgmmaTiling> tiling_of(const LinearProblem& problem, const DeviceF
   t.band_tiles = Divisor::of(kBandRowTiles * t.output_tiles);
   t.last_band_rows = Divisor::of(t.row_tiles % kBandRowTiles);
   const int64_t first_groups = int64_t{lesser(t.output_tiles, t.clusters)} * t.output_blocks * t.split * t.groups;
-  t.late = std::getenv("X_LATE") ? std::atoi(std::getenv("X_LATE")) : 0;
-  const char* knob = std::getenv("X_PREFETCH");
-  t.prefetched_chunks = lesser<int64_t>(
-      (knob ? std::atoi(knob) << 20 : kPrefetchedBytes) / (first_groups * block_bytes(problem.format)), 32);
+  t.prefetched_chunks = lesser<int64_t>(kPrefetchedBytes / (first_groups * block_bytes(problem.format)), 32);
   return t;
 }
 
@@ -106,7 +104,7 @@ void add_packed_few_rows(std::vector<LinearChoice>& choices, const LinearProblem
       const int64_t blocks =
           ceil_div<int64_t>(problem.rows, rows) * ceil_div<int64_t>(problem.outputs, fragments * kFragment);
       const int64_t on_each = greater<int64_t>(ceil_div<int64_t>(blocks, facts.sm_count), 1);
-      const int least_bytes = std::getenv("X_NOPAD") ? 0 : (facts.shared_bytes + kReservedBytes) / (on_each + 1);
+      const int least_bytes = (facts.shared_bytes + kReservedBytes) / (on_each + 1);
       for (const int stages : {2, 3, 4, 6, kMaxFewRowsStages}) {
         const FewRowsTiling t{fragments, rows, clamp_to_int(problem.rows, 1, rows), stages, least_bytes};
         if (t.shared_bytes(problem.format) <= facts.shared_bytes)

@@ -76,11 +76,11 @@ SAMEBITS_DEVICE void add_slices(const LinearParams& p, const Sums<kFragments, kR
 
 template <class T, WeightFormat kFormat, int kFragments, int kRows>
 __global__ void __launch_bounds__(kThreads, kFragments* kRows > 32 && kRows > 16 ? 1 : 2)
-    few_rows_kernel(const __grid_constant__ LinearParams p, Divisor row_tiles, unsigned first_wave, int late) {
+    few_rows_kernel(const __grid_constant__ LinearParams p, Divisor row_tiles, unsigned first_wave) {
   constexpr int kWeightBytes = kFragments * staged_fragment_bytes(kFormat);
   extern __shared__ __align__(128) char rings[];
   const FewRowsTiling& t = p.portable.few_rows;
-  if (late == 0) let_next_kernel_start();
+  let_next_kernel_start();
   const int block = blockIdx.x, first_row = block % row_tiles * kRows, rows = lesser(p.rows - first_row, kRows);
   const int first_output = block / row_tiles * kFragments * kFragment;
   const int first = uniform_warp_id() * chunks_per_slice(p.inputs);
@@ -119,10 +119,7 @@ __global__ void __launch_bounds__(kThreads, kFragments* kRows > 32 && kRows > 16
     __syncwarp();
     multiply_chunk<T, kFormat, kFragments>(sums, weights, staged_rows, stage);
     __syncwarp();
-    if (chunk + t.stages < end)
-      load_weights(chunk + t.stages, stage), load_x(chunk + t.stages, stage);
-    else if (late == 1)
-      let_next_kernel_start();
+    if (chunk + t.stages < end) load_weights(chunk + t.stages, stage), load_x(chunk + t.stages, stage);
     commit_copies();
     if ((stage += stage_bytes) == ring + ring_bytes) stage = ring;
   }
@@ -142,10 +139,8 @@ void launch_instance(const Backend& backend, const LinearParams& p) {
   const int row_tiles = ceil_div(p.rows, kRows);  // neighbouring blocks share weights through L2
   const Grid grid{int64_t{row_tiles} * ceil_div(p.outputs, t.outputs()), kThreads, t.shared_bytes(kFormat),
                   Carveout::kLargest};
-  const char* knob = getenv("X_PREFETCH");
   launch_kernel<few_rows_kernel<T, kFormat, kFragments, kRows>>("linear", backend, grid, p, Divisor::of(row_tiles),
-                                                                knob && *knob == '0' ? 0u : 4u * backend.sm_count,
-                                                                getenv("X_LATE") ? atoi(getenv("X_LATE")) : 0);
+                                                                4u * backend.sm_count);
 }
 
 }  // namespace

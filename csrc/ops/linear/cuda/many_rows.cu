@@ -55,7 +55,7 @@ SAMEBITS_DEVICE void store_tile(const LinearParams& p, const Sums<kRows>& totals
 }
 
 template <class T, WeightFormat kFormat, int kRows>
-__global__ void __launch_bounds__(kThreads, kRows == 64 && kFormat != WeightFormat::kFloat8 ? 2 : 1)
+__global__ void __launch_bounds__(kThreads, kRows == 64 && kFormat == WeightFormat::kDense ? 2 : 1)
     many_rows_kernel(const __grid_constant__ LinearParams p, unsigned row_tiles) {
   using Weights = StagedFragment<T, kFormat>;
   constexpr int kWeightBytes = kWarps * staged_fragment_bytes(kFormat),

@@ -191,7 +191,6 @@ __global__ void __launch_bounds__(kMaxGroups* kWarpGroup + producer_threads(kReg
   WgmmaRing& ring = *reinterpret_cast<WgmmaRing*>(memory);
   const WgmmaTiling& t = p.tiling;
   const int warp = uniform_warp_id(), producer = warp - 4 * t.groups;
-  if (t.late == 0 || (t.late == 2 && producer != 0 && producer != 1)) let_next_kernel_start();
   if (BlockPlace::first_tile(t) >= t.clusters) return take_turn();
   // A warp sets up one barrier at a time, whichever of its threads ask, so the stages are dealt to four warps.
   if (elect_one_lane()) {

@@ -23,6 +23,8 @@ struct alignas(kWgmmaHeaderBytes) WgmmaRing : RingBarriers<kMaxWgmmaStages> {
   }
 };
 
+SAMEBITS_DEVICE int log2_of(int power_of_two) { return __ffs(power_of_two) - 1; }
+
 // A block's share of its cluster's work. Ranks count row blocks first, then output blocks, then parts of the split.
 struct BlockPlace {
   int rank, row_block, output_block, part;
@@ -32,16 +34,16 @@ struct BlockPlace {
     const WgmmaTiling& t = p.tiling;
     rank = blockIdx.x & (t.cluster_blocks() - 1);
     row_block = rank & (t.row_blocks - 1);
-    output_block = rank >> (t.row_blocks - 1) & (t.output_blocks - 1);
-    part = rank >> (t.row_blocks + t.output_blocks - 2);
+    output_block = rank >> log2_of(t.row_blocks) & (t.output_blocks - 1);
+    part = rank >> log2_of(t.sharers());
     rows = p.rows;
     slice_chunks = chunks_per_slice(p.inputs);
-    const int part_chunks = (kMaxSlices >> (__ffs(t.split) - 1)) * slice_chunks;
+    const int part_chunks = (kMaxSlices >> log2_of(t.split)) * slice_chunks;
     first_chunk = part * part_chunks;
     end_chunk = lesser(first_chunk + part_chunks, ceil_div(p.inputs, kInputChunk));
   }
 
-  SAMEBITS_DEVICE static int first_tile(const WgmmaTiling& t) { return blockIdx.x >> (__ffs(t.cluster_blocks()) - 1); }
+  SAMEBITS_DEVICE static int first_tile(const WgmmaTiling& t) { return blockIdx.x >> log2_of(t.cluster_blocks()); }
 
   // The first row and the first output of this block's part of a cluster's tile.
   SAMEBITS_DEVICE int2 corner(const WgmmaTiling& t, int tile) const {
@@ -92,19 +94,25 @@ SAMEBITS_DEVICE void fill_ring(const WgmmaTiling& t, const BlockPlace& place, Wg
       } while (chunk < end);
     }
   });
-  if (t.late) let_next_kernel_start();
+  // Not sooner: the next call's prefetch then queues behind this one's last reads, and fills the gap between the two.
+  let_next_kernel_start();
   // The block must outlive the other blocks' last arrivals at its barriers.
 #pragma unroll 1
   for (int i = 0; t.sharers() > 1 && i < t.stages; ++i, at.advance(t.stages)) ring.wait_until_empty(at);
 }
 
-// One operand's boxes, at `offset` in each chunk of a stage. If the block whose rank differs by the bit `partner` needs
-// the same ones, the two fetch in turns. row_of(first row, first output) is where a tile's boxes start.
+// The blocks of a cluster that need the same boxes. Their ranks are `step` apart.
+struct Sharers {
+  int count, step;
+};
+
+// One operand's boxes, at `offset` in each chunk of a stage. Its sharers fetch them in turns, each for all.
+// row_of(first row, first output) is where a tile's boxes start.
 template <class BeforeFirst, class RowOf>
 SAMEBITS_DEVICE void fill_with_boxes(const WgmmaTiling& t, const BlockPlace& place, WgmmaRing& ring,
-                                     const CUtensorMap& map, uint64_t policy, int partner, int offset, int bytes,
+                                     const CUtensorMap& map, uint64_t policy, Sharers sharers, int offset, int bytes,
                                      BeforeFirst before_first, RowOf row_of) {
-  if (partner == 0) {
+  if (sharers.count == 1) {
     return fill_ring(t, place, ring, bytes, before_first, [&](int first_row, int first_output) {
       return [&, row = row_of(first_row, first_output)](uint32_t stage, MBarrier& filled, int chunk, bool is_pair) {
         copy_box(stage + offset, filled, policy, map, chunk * kInputChunk, row);
@@ -112,12 +120,15 @@ SAMEBITS_DEVICE void fill_with_boxes(const WgmmaTiling& t, const BlockPlace& pla
       };
     });
   }
-  const int turn = (place.rank & partner) != 0, both = 1 << place.rank | 1 << (place.rank ^ partner);
+  const int turn = place.rank >> log2_of(sharers.step) & (sharers.count - 1);
+  int blocks = 0;
+#pragma unroll 1
+  for (int i = 0; i < sharers.count; ++i) blocks |= 1 << (place.rank + (i - turn) * sharers.step);
   fill_ring(t, place, ring, bytes, before_first, [&](int first_row, int first_output) {
     return [&, row = row_of(first_row, first_output)](uint32_t stage, MBarrier& filled, int chunk, bool is_pair) {
-      const int own = (chunk ^ turn) & 1;
+      const int own = (turn - chunk) & (sharers.count - 1);
       if (own <= is_pair)
-        multicast_box(stage + offset + own * t.chunk_bytes, filled, policy, both, map, (chunk + own) * kInputChunk,
+        multicast_box(stage + offset + own * t.chunk_bytes, filled, policy, blocks, map, (chunk + own) * kInputChunk,
                       row);
     };
   });
@@ -125,7 +136,7 @@ SAMEBITS_DEVICE void fill_with_boxes(const WgmmaTiling& t, const BlockPlace& pla
 
 SAMEBITS_DEVICE void produce_x(const WgmmaTiling& t, const BlockPlace& place, const CUtensorMap& map, WgmmaRing& ring) {
   const auto take_turn = [&] { wait_for_earlier_kernels(), ring.turn.arrive_if(true); };
-  fill_with_boxes(t, place, ring, map, read_policy(false), t.output_blocks > 1 ? t.row_blocks : 0, 0,
+  fill_with_boxes(t, place, ring, map, read_policy(false), {t.output_blocks, t.row_blocks}, 0,
                   t.live_rows * kChunkBytes, take_turn, [](int first_row, int) { return first_row; });
 }
 
@@ -169,7 +180,7 @@ SAMEBITS_DEVICE void produce_weights(const LinearParams& p, const BlockPlace& pl
     if (!p.constant_weight) wait_for_earlier_kernels();
   };
   if constexpr (kFormat == WeightFormat::kDense) {
-    fill_with_boxes(t, place, ring, map, policy, t.row_blocks - 1, x_bytes, t.groups * block_bytes(kFormat), take_turn,
+    fill_with_boxes(t, place, ring, map, policy, {t.row_blocks, 1}, x_bytes, t.groups * block_bytes(kFormat), take_turn,
                     [](int, int first_output) { return first_output; });
   } else {
     const int record_bytes = (p.packed.group_shift == 0 ? 2 : 1) * p.packed.record_bytes;

@@ -108,13 +108,13 @@ void bind_mla(py::module_& module) {
 }
 
 LinearProblem linear_problem(int64_t rows, int64_t outputs, int64_t inputs, const std::string& dtype,
-                             MaybeText quantize, bool aligned) {
+                             MaybeText quantize, bool aligned, bool constant_weight) {
   if (quantize && *quantize != "int4" && *quantize != "float8")
     throw py::value_error("plan_linear: quantize needs to be int4 or float8, got " + *quantize);
   const WeightFormat format = !quantize             ? WeightFormat::kDense
                               : *quantize == "int4" ? WeightFormat::kInt4
                                                     : WeightFormat::kFloat8;
-  return {rows, outputs, inputs, dtype_named(dtype), format, aligned};
+  return {rows, outputs, inputs, dtype_named(dtype), format, aligned, constant_weight};
 }
 
 void bind_linear(py::module_& module) {

@@ -36,7 +36,7 @@ class AttentionPlan:
 
 class LinearProblem:
     def __init__(
-        self, rows: int, outputs: int, inputs: int, dtype: str, quantize: str | None, aligned: bool, /
+        self, rows: int, outputs: int, inputs: int, dtype: str, quantize: str | None, aligned: bool, constant: bool, /
     ) -> None: ...
 
 class LinearPlan:

@@ -34,12 +34,13 @@ struct LinearProblem {
   DType dtype = DType::kBFloat16;
   WeightFormat format = WeightFormat::kDense;
   bool aligned = true;  // every row of x, and of a dense weight, starts and ends on a multiple of 16 bytes
+  bool constant_weight = false;
 };
 
 struct LinearPlan {
   std::string kernel;    // "resident", "wgmma", "few_rows", "many_rows", "float32" or "cpu"
   std::string schedule;  // the kernel with all its settings, as linear() takes it
-  int tile_rows = 0;     // of one block, at a time
+  int tile_rows = 0;     // of one block, at a time; 0 for "float32" and "cpu"
   int tile_outputs = 0;
   int split = 1;  // the blocks that share the input axis of a tile
   int64_t blocks = 0;

@@ -1,23 +1,136 @@
-// linear's cost model.
+// linear's cost model. Each kernel has a few limits that overlap, and a fixed cost for its start and its end.
+//
+// The figures are a least-squares fit to the times of many schedules on Hopper: docs/linear.md has the method. Other
+// cards are scaled by their SM count and their memory's rate alone.
+#include <cmath>
+
 #include "ops/linear/plan.h"
 #include "ops/linear/schedules.h"
 
 namespace samebits {
+namespace {
+
+constexpr double kCycleUs = 1 / 1750.0;
+constexpr double kReachableBandwidth = 0.93;
+constexpr double kSmBytesPerUs = 192e3, kL2BytesPerUsAndSm = 99e3;
+
+struct ByFormat {
+  double dense, int4, float8;
+
+  double of(const LinearProblem& p) const {
+    return p.format == WeightFormat::kDense ? dense : p.format == WeightFormat::kInt4 ? int4 : float8;
+  }
+};
+constexpr ByFormat kWeightBytes{2, 0.53, 1};  // with the scales
+
+// Near the largest, and a fifth more where two are level, since no overlap is perfect.
+template <class... Limits>
+double overlapped(Limits... us) {
+  return std::sqrt(std::sqrt(((us * us * us * us) + ...)));
+}
+
+struct Setting {
+  const LinearProblem& problem;
+  const DeviceFacts& facts;
+  double chunks = ceil_div<int64_t>(problem.inputs, kInputChunk);
+  double slice_chunks = greater(chunks_per_slice(problem.inputs), 1);
+  double memory_us = 1e6 * linear_weight_bytes(problem) / (facts.bytes_per_second * kReachableBandwidth);
+
+  double chunk_bytes(double outputs) const { return outputs * kInputChunk * kWeightBytes.of(problem); }
+  // Reads queue at their SM and then at L2. A multicast counts once.
+  double l2_us(double busiest_sm_bytes, double all_bytes) const {
+    return busiest_sm_bytes / kSmBytesPerUs + all_bytes / (kL2BytesPerUsAndSm * facts.sm_count);
+  }
+};
+
+double wgmma_us(const Setting& s, const WgmmaTiling& t) {
+  const int tiles = t.row_tiles * t.output_tiles, blocks = t.cluster_blocks(), turns = ceil_div(tiles, t.clusters);
+  const double fill = 1.0 * t.clusters / clusters_at_once(s.facts, blocks);
+  const double in_series = turns * std::ceil(fill / t.neighbours);
+  // Blocks of half an SM that do not fill the card land two to an SM here and there.
+  const bool is_uneven = t.neighbours > 1 && fill < 0.95 && (fill > 0.5 || blocks == 1);
+  const double on_an_sm = turns * std::ceil(fill) * (is_uneven ? 1.31 : 1) * (blocks > 2 ? 1.09 : 1);
+  const double chunks = lesser(s.chunks, kMaxSlices / t.split * s.slice_chunks);
+
+  // Cycles for a chunk. An SM is bound by its tensor cores, or by shared memory and the widening. A block alone is
+  // bound by its waits: for each chunk, stage and slice, and for memory, over as many chunks as its ring has in flight.
+  const double busy = t.groups * greater(2 * t.rows + ByFormat{0, 0, 54}.of(s.problem),
+                                         1.47 * t.rows + ByFormat{26, 142, 152}.of(s.problem));
+  const double waits = ByFormat{18, 176, 239}.of(s.problem) + 69.0 / t.stage_chunks + 218 / s.slice_chunks +
+                       1091.0 / ((t.stages - 1) * t.stage_chunks);
+  const double fetched = s.chunk_bytes(t.outputs()) / t.row_blocks + 1.0 * t.live_rows * kChunkBytes / t.output_blocks;
+  const double loop =
+      overlapped(on_an_sm * chunks * busy * kCycleUs, in_series * chunks * waits * kCycleUs,
+                 s.l2_us(on_an_sm * chunks * fetched, s.chunks * tiles * t.sharers() * fetched), s.memory_us);
+
+  const double ring_share = lesser(t.stages * t.stage_chunks / (chunks * in_series), 1.0);
+  const bool starts_late = 2 * fill > t.neighbours;  // there is no room beside the call before
+  const double start = 1.58 + 0.08 * s.memory_us * ring_share + (starts_late ? 0.68 : 0) + (blocks > 4 ? 0.20 : 0);
+  const double tile = t.groups * t.rows / 100.0;
+  const double exchange =
+      tile * (t.split == 2 ? 0.61 : 0.68 * kMaxSlices / t.split * on_an_sm) + 1.77 * (in_series - 1);
+  return start + loop + 0.29 * tile + (t.split > 1 ? exchange : 0);
+}
+
+double resident_us(const Setting& s) {
+  const int fragments = resident_fragments(s.problem.outputs, s.problem.inputs, s.facts.sm_count);
+  const double blocks = ceil_div<int64_t>(s.problem.outputs, fragments * kFragment);
+  const double x_bytes = ceil_div(fragments, kPassFragments) * s.problem.rows * kChunkBytes;
+  const double fetched = s.chunks * (s.chunk_bytes(fragments * kFragment) + x_bytes);
+  return 2.11 + 0.03 * s.problem.rows +
+         overlapped(0.86 * s.l2_us(fetched, blocks * fetched), 0.97 * s.memory_us,
+                    72 * s.chunks * fragments * kCycleUs);
+}
+
+double few_rows_us(const Setting& s, const FewRowsTiling& t) {
+  const double blocks = ceil_div<int64_t>(s.problem.rows, t.rows) * ceil_div<int64_t>(s.problem.outputs, t.outputs());
+  const int sums = t.fragments * t.rows;
+  const int by_registers = sums >= 64 && t.rows > 16 ? 1 : sums >= 32 ? 2 : sums >= 16 ? 3 : 4;
+  const int ring_bytes = kMaxSlices * t.stages * t.stage_bytes(s.problem.format);
+  const double at_once =
+      clamp_to_int((s.facts.shared_bytes + kReservedBytes) / (ring_bytes + kReservedBytes), 1, by_registers);
+  const double most = greater(std::ceil(blocks / s.facts.sm_count), 1.0);
+  const double on_an_sm = most > at_once ? blocks / s.facts.sm_count + 0.54 : most;
+  const double in_series = greater(on_an_sm / at_once, 1.0);
+
+  // Cycles for a chunk. With few blocks on an SM, its schedulers have too few warps to choose from.
+  const double busy = (t.fragments * (ByFormat{16, 17, 37}.of(s.problem) + 0.45 * t.rows) + 0.43 * t.rows + 11) *
+                      (1 + 0.46 / lesser(most, at_once));
+  const double fetched = s.chunks * (s.chunk_bytes(t.outputs()) + t.live_rows * kChunkBytes);
+  const double rings = in_series * s.slice_chunks / t.stages;  // each is one trip to memory
+  const double loop = overlapped(on_an_sm * s.chunks * busy * kCycleUs, 1182 * rings * kCycleUs,
+                                 0.62 * s.l2_us(on_an_sm * fetched, blocks * fetched), 1.04 * s.memory_us);
+  const double start = 0.66 + 0.28 * s.memory_us / greater(rings, 1.0);
+  return start + loop + in_series * (1.04 + 0.0085 * t.fragments * t.live_rows);
+}
+
+double many_rows_us(const Setting& s, int rows) {
+  const int64_t blocks =
+      ceil_div<int64_t>(s.problem.rows, rows) * ceil_div<int64_t>(s.problem.outputs, kManyRowsOutputs);
+  const double busy = 11.1 * rows + ByFormat{311, 363, 674}.of(s.problem);
+  return 6.08 + overlapped(s.chunks * ceil_div<int64_t>(blocks, s.facts.sm_count) * busy * kCycleUs, s.memory_us);
+}
+
+}  // namespace
 
 double linear_weight_bytes(const LinearProblem& problem) {
-  const double each = problem.format == WeightFormat::kDense  ? element_bytes(problem.dtype)
-                      : problem.format == WeightFormat::kInt4 ? 0.53
-                                                              : 1;
-  return each * problem.outputs * problem.inputs;
+  return (problem.dtype == DType::kFloat32 ? 4 : kWeightBytes.of(problem)) * problem.outputs * problem.inputs;
 }
 
 double linear_cost_us(const LinearProblem& problem, const DeviceFacts& facts, const LinearChoice& choice) {
-  if (choice.kernel == LinearKernel::kResident) return 0;
-  if (choice.kernel != LinearKernel::kWgmma)
-    return (choice.kernel == LinearKernel::kFewRows) == (problem.rows < 64) ? 1e15 : 2e15;
-  const WgmmaTiling& t = choice.tiling;
-  const double waves = ceil_div(t.row_tiles * t.output_tiles, clusters_at_once(facts, t.cluster_blocks()));
-  return waves * (problem.inputs / 64.0 / t.split + 4) * greater(2 * t.rows * t.groups, 2 * (t.rows + t.outputs()));
+  const Setting setting{problem, facts};
+  switch (choice.kernel) {
+    case LinearKernel::kWgmma:
+      return wgmma_us(setting, choice.tiling);
+    case LinearKernel::kResident:
+      return resident_us(setting);
+    case LinearKernel::kFewRows:
+      return few_rows_us(setting, choice.portable.few_rows);
+    case LinearKernel::kManyRows:
+      return many_rows_us(setting, choice.portable.many_rows);
+    default:  // there is nothing to choose, so the read of the weights is all that is estimated
+      return setting.memory_us;
+  }
 }
 
 }  // namespace samebits

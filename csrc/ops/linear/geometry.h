@@ -22,8 +22,8 @@ enum class LinearKernel { kResident, kWgmma, kFewRows, kManyRows, kFloat32, kCpu
 inline constexpr int kFewRows = 16;           // the most that the resident kernel takes, or few_rows in one read
 inline constexpr int kManyRowsOutputs = 128;  // of a block
 
-// The resident kernel streams two chunks of a fragment at each step.
-inline constexpr int kStepChunks = 2;
+// The resident kernel streams two chunks of a fragment at each step. The fragments of a pass share one read of x.
+inline constexpr int kStepChunks = 2, kPassFragments = 4;
 
 // Of one block. A matrix that half of the SMs can hold whole, in 4 steps, leaves the others to the next call's weights.
 inline int resident_fragments(int outputs, int inputs, int sm_count) {

@@ -27,8 +27,8 @@ LinearParams checked_operands(Call& call, const Tensor& out, const Tensor& x, co
 }
 
 void plan_and_run(const char* op, const Call& call, LinearParams& p, const std::optional<std::string>& schedule) {
-  static_cast<LinearChoice&>(p) =
-      choose_linear(op, {p.rows, p.outputs, p.inputs, p.dtype, p.format, p.aligned}, call.facts(), schedule);
+  static_cast<LinearChoice&>(p) = choose_linear(
+      op, {p.rows, p.outputs, p.inputs, p.dtype, p.format, p.aligned, p.constant_weight}, call.facts(), schedule);
   call.run(p);
 }
 

@@ -17,7 +17,10 @@ LinearChoice choose(const char* op, const LinearProblem& problem, const DeviceFa
   const LinearChoice *chosen = nullptr, *fastest = nullptr, *portable = nullptr;
   double least = 0;
   for (const LinearChoice& choice : choices) {
-    if (const double cost = linear_cost_us(problem, facts, choice); !fastest || cost < least)
+    // The model times a call among its like. Between the small kernels of a decode step, the resident kernel reads much
+    // of a constant matrix before its turn, and part of the next one after it.
+    const bool is_ahead = choice.kernel == LinearKernel::kResident && problem.constant_weight;
+    if (const double cost = is_ahead ? 0 : linear_cost_us(problem, facts, choice); !fastest || cost < least)
       fastest = &choice, least = cost;
     if (!choice.needs_hopper()) portable = fastest;  // those come first
     if (schedule && !chosen && describe_choice(problem, facts, choice).schedule == *schedule) chosen = &choice;
@@ -53,8 +56,8 @@ LinearProblem checked(LinearProblem problem, const DeviceFacts& facts) {
 LinearChoice choose_linear(const char* op, const LinearProblem& problem, const DeviceFacts& facts,
                            const std::optional<std::string>& schedule) {
   if (!facts.is_cuda()) return choose(op, problem, facts, schedule);
-  std::tuple key{problem.rows,   problem.outputs, problem.inputs, problem.dtype,
-                 problem.format, problem.aligned, &facts,         schedule};
+  std::tuple key{problem.rows,    problem.outputs,         problem.inputs, problem.dtype, problem.format,
+                 problem.aligned, problem.constant_weight, &facts,         schedule};
   thread_local std::map<decltype(key), LinearChoice> remembered;
   if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
   if (remembered.size() == kRememberedProblems) remembered.clear();

@@ -136,18 +136,22 @@ LinearPlan describe_choice(const LinearProblem& problem, const DeviceFacts& fact
   constexpr const char* kKernels[] = {"resident", "wgmma", "few_rows", "many_rows", "float32", "cpu"};
   LinearPlan plan;
   plan.schedule = plan.kernel = kKernels[static_cast<int>(choice.kernel)];
-  const auto set_tile = [&](int rows, int outputs, const auto&... rest_of_name) {
-    plan.schedule = join_text(plan.kernel, " ", rows, "x", outputs, rest_of_name...);
+  const auto by = [](int first, int second) { return std::to_string(first) + "x" + std::to_string(second); };
+  const auto set_tile = [&](int rows, int outputs) {
+    plan.schedule += " " + by(rows, outputs);
     plan.tile_rows = rows, plan.tile_outputs = outputs;
     plan.blocks = ceil_div<int64_t>(problem.rows, rows) * ceil_div<int64_t>(problem.outputs, outputs);
   };
   if (const WgmmaTiling& t = choice.tiling; choice.kernel == LinearKernel::kWgmma) {
-    set_tile(t.rows, t.outputs(), "x", t.stage_chunks * kInputChunk, " cluster ", t.row_blocks, "x", t.output_blocks,
-             "x", t.split, t.neighbours == 1 ? " whole" : " half");
+    set_tile(t.rows, t.outputs());
+    plan.schedule += "x" + std::to_string(t.stage_chunks * kInputChunk) + " cluster " +
+                     by(t.row_blocks, t.output_blocks) + "x" + std::to_string(t.split) +
+                     (t.neighbours == 1 ? " whole" : " half");
     plan.split = t.split;
     plan.blocks = int64_t{t.clusters} * t.cluster_blocks();
   } else if (const FewRowsTiling& few = choice.portable.few_rows; choice.kernel == LinearKernel::kFewRows) {
-    set_tile(few.rows, few.outputs(), " ring ", few.stages);
+    set_tile(few.rows, few.outputs());
+    plan.schedule += " ring " + std::to_string(few.stages);
   } else if (choice.kernel == LinearKernel::kManyRows) {
     set_tile(choice.portable.many_rows, kManyRowsOutputs);
   } else if (choice.kernel == LinearKernel::kResident) {

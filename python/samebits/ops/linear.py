@@ -124,6 +124,7 @@ def plan_linear(
     dtype: torch.dtype = torch.bfloat16,
     quantize: WeightFormat | None = None,
     aligned: bool = True,
+    constant_weight: bool = False,
     schedule: str | None = None,
     device: DeviceLike | DeviceFacts = None,
 ) -> LinearPlan:
@@ -132,9 +133,10 @@ def plan_linear(
     Args:
         quantize: the format of a `QuantizedWeight`, or `None` for a plain matrix.
         aligned: whether every row of `x`, and of a 16-bit weight, starts on a multiple of 16 bytes.
+        constant_weight: as `linear` takes it.
         schedule: gives that schedule's plan, in place of the one with the least estimated time.
     """
-    problem = _host.LinearProblem(rows, outputs, inputs, dtype_name(dtype), quantize, aligned)
+    problem = _host.LinearProblem(rows, outputs, inputs, dtype_name(dtype), quantize, aligned, constant_weight)
     return _host.plan_linear(problem, device_facts(device), schedule)
 
 
@@ -149,5 +151,5 @@ def linear_schedules(
     device: DeviceLike | DeviceFacts = None,
 ) -> list[str]:
     """Every schedule that `plan_linear` weighs for these sizes. All give the same bits."""
-    problem = _host.LinearProblem(rows, outputs, inputs, dtype_name(dtype), quantize, aligned)
+    problem = _host.LinearProblem(rows, outputs, inputs, dtype_name(dtype), quantize, aligned, False)
     return _host.linear_schedules(problem, device_facts(device))

@@ -12,7 +12,7 @@ namespace samebits::cuda {
 namespace {
 
 constexpr int kComputeThreads = kMaxSlices * kWarp, kThreads = kComputeThreads + kWarp;
-constexpr int kPassFragments = 4, kMaxStages = 6, kXStages = 2;
+constexpr int kMaxStages = 6, kXStages = 2;
 constexpr int kSharedBytes = 226 * 1024;
 
 struct Split {
@@ -26,7 +26,11 @@ struct alignas(1024) Header {
   uint32_t sink;
 
   SAMEBITS_DEVICE void init() {
-    if (threadIdx.x < kMaxSlices * kMaxStages) filled[threadIdx.x / kMaxStages][threadIdx.x % kMaxStages].init(1);
+    // A warp sets up one barrier at a time, whichever of its threads ask, so each takes its own.
+    if (const int slice = uniform_warp_id(); slice < kMaxSlices && elect_one_lane()) {
+#pragma unroll
+      for (MBarrier& barrier : filled[slice]) barrier.init(1);
+    }
     if (threadIdx.x == kComputeThreads) turn.init(1);
     fence_async_proxy();
     __syncthreads();

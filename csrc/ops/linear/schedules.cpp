@@ -7,7 +7,7 @@
 namespace samebits {
 namespace {
 
-constexpr int kLeastStages = 3;
+constexpr int kLeastStages = 3, kFullWaves = 4;
 constexpr int kPrefetchedBytes = 3 << 20;  // about what memory delivers between two kernels
 
 struct ClusterShape {
@@ -41,7 +41,10 @@ std::optional<WgmmaTiling> tiling_of(const LinearProblem& problem, const DeviceF
   t.row_blocks = cluster.row_blocks, t.output_blocks = cluster.output_blocks, t.split = cluster.split;
   t.row_tiles = ceil_div<int>(problem.rows, t.rows * t.row_blocks);
   t.output_tiles = ceil_div<int>(problem.outputs, t.outputs() * t.output_blocks);
-  if (int64_t{t.row_tiles} * t.output_tiles * t.cluster_blocks() > INT32_MAX / 2) return {};
+  // Splits and small tiles help to fill the card. On one that is full they are not worth weighing.
+  const int64_t blocks = int64_t{t.row_tiles} * t.output_tiles * t.cluster_blocks();
+  const bool is_small = t.groups * t.rows < lesser<int64_t>(problem.rows, 160);
+  if (((t.split > 1 || is_small) && blocks > kFullWaves * facts.sm_count) || blocks > INT32_MAX / 2) return {};
   t.live_rows = ceil_div<int>(problem.rows, t.row_tiles * t.row_blocks);
 
   // Waves of equal size end together. With half an SM each, idle blocks see to it that the next call finds one place

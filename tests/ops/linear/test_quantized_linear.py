@@ -197,7 +197,7 @@ def test_the_specs_calls_force_every_kernel_and_keep_their_names(form):
         for call in calls
         if "schedule" in call.arguments and (form or "") in call.name
     }
-    sizes = [(rows, 4096, 4096) for rows in (1, 16, 100, 5000)]
+    sizes = [(rows, 8, 8) for rows in range(1, 300, 7)]
     assert forced == {instance(size, name) for size in sizes for name in samebits.linear_schedules(*size, **problem)}
     without_wgmma = spec.calls_for(changed(hopper, shared_bytes=99 << 10), torch.bfloat16)
     assert [call.name for call in without_wgmma] == [call.name for call in calls]

@@ -94,47 +94,49 @@ class StageProducts<T, WeightFormat::kDense, kRows> {
 template <class T, WeightFormat kFormat, int kRows>
 class Consumer {
  public:
-  // A warp releases a stage in every block whose copies land in it, with one thread for each.
+  // A warp releases a stage in every block whose copies land in it, with one thread for each. Packed weights are read
+  // by the threads themselves, so in its own block they all arrive (see MBarrier).
+  static constexpr bool kAllArrive = kFormat != WeightFormat::kDense;
+  SAMEBITS_DEVICE static int arrivals(const WgmmaTiling& t) {
+    return 4 * t.groups * (t.sharers() + (kAllArrive ? kWarp - 1 : 0));
+  }
+
   SAMEBITS_DEVICE Consumer(const LinearParams& p, const BlockPlace& place, WgmmaRing& ring, int warp)
       : t_(p.tiling),
         ring_(ring),
         products_(p, warp),
-        warp_(warp),
-        releases_(kept(lane_id() < t_.sharers())),
-        emptied_(kept(address_in_block(ring.emptied[0].address(),
-                                       (place.rank & -t_.sharers()) + (lane_id() & (t_.sharers() - 1))))) {}
+        releases_(kept(lane_id() < t_.sharers() && !(kAllArrive && lane_id() == 0))),
+        emptied_(kept(address_in_block(ring.emptied[0].address(), place.rank ^ (lane_id() & (t_.sharers() - 1))))) {}
 
-  // Overwrites `sums` with the chain over the next `chunks` stages, of which there is at least one.
+  // Overwrites `sums` with the chain over the next `chunks` chunks, of which there is at least one.
   SAMEBITS_DEVICE void multiply_slice(float (&sums)[kRows / 2], int chunks) {
-    // A group that has ended a slice must wait for its products and add them up. The second group runs a chunk behind
-    // the first, so that the tensor cores then have the other one's work.
-    const bool staggered = kRows >= 64 && t_.groups > 1;
-    if (staggered && warp_ >= 4) sync_threads<kMaxGroups * kWarpGroup>(4);
-    int chunk = 0;
-    uint32_t last_barrier = 0;
+    int chunk = 0, last_stage = 0;
 #pragma unroll 1
     do {
       const uint32_t stage = ring_.stage(t_, at_);
       ring_.wait_until_filled(at_);
-      products_.multiply(sums, stage, chunk > 0, [&] { arrive_in_cluster(last_barrier, releases_ && chunk > 0); });
-      if (staggered && warp_ < 4 && chunk == 0) sync_threads<kMaxGroups * kWarpGroup>(4);
+      products_.multiply(sums, stage, chunk > 0, [&] { release(last_stage, chunk > 0); });
       if (++chunk < chunks && kRows <= kMostRowsInPairs && t_.stage_chunks > 1) {
         products_.multiply(sums, stage + t_.chunk_bytes, true, [] {});
         ++chunk;
       }
-      last_barrier = emptied_ + sizeof(MBarrier) * at_.stage;
+      last_stage = at_.stage;
       at_.advance(t_.stages);
     } while (chunk < chunks);
     wait_for_products<0>();
-    arrive_in_cluster(last_barrier, releases_);
+    release(last_stage, true);
     pin_registers(sums);
   }
 
  private:
+  SAMEBITS_DEVICE void release(int stage, bool wanted) const {
+    if (kAllArrive) ring_.emptied[stage].arrive_if(wanted);
+    arrive_in_cluster(emptied_ + sizeof(MBarrier) * stage, releases_ && wanted);
+  }
+
   const WgmmaTiling& t_;
   WgmmaRing& ring_;
   const StageProducts<T, kFormat, kRows> products_;
-  const int warp_;
   const bool releases_;
   const uint32_t emptied_;
   RingCursor at_;
@@ -196,7 +198,7 @@ __global__ void __launch_bounds__(kMaxGroups* kWarpGroup + producer_threads(kReg
   if (elect_one_lane()) {
 #pragma unroll 1
     for (int stage = warp; warp < 4 && stage < t.stages; stage += 4)
-      ring.init_stage(stage, 2, t.sharers() * t.groups * 4);
+      ring.init_stage(stage, 2, Consumer<T, kFormat, kRows>::arrivals(t));
     if (producer == 0) {
       prefetch_map(maps.x);
       if (kFormat == WeightFormat::kDense) prefetch_map(maps.weight);

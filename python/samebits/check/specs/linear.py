@@ -149,6 +149,8 @@ def _call(
     else:
         arguments = _packed(_weight(inputs, form, scheme, outputs, width))
     arguments |= {"x": x, "bias": inputs.normal(outputs), "constant_weight": rows % 2 == 1}
+    if outputs % 8 == 0:  # TMA may store it, which compute-sanitizer's initcheck does not count as a write
+        arguments["out"] = inputs.blank(*x.shape[:-1], outputs)
     if rows == 2 and form is None:  # large enough to be fetched ahead
         arguments["next_weight"] = overlapping(4000, 4096)
 

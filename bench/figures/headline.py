@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
+from drawn import LINEAR_BANDS
 from figures.results import Row, load
 
 # Each has about the same contrast on a white page as on a dark one.
@@ -22,14 +23,20 @@ def groups() -> list[Group]:
     def group(call: str, peer: str, rows: list[Row], figure: str = "ratio") -> Group:
         return Group(call, peer, [float(row[figure]) for row in rows if row[figure]])
 
+    def up_to(form: str, rows: int) -> list[Row]:
+        return [row for row in load("quantized").where(format=form) if int(row["rows"]) <= rows]
+
     best = "The fastest of cuDNN, flash, FlashInfer and XQA"
     every = [
         group("attention, 1 row", best, attention.where(case=("decode", "heads", "few heads"))),
         group("attention, 8 rows", "The fastest of flash, FlashInfer and XQA", attention.where(case="verify")),
         group("attention, prefill", "The faster of cuDNN and flash", attention.where(case="prefill")),
-        group("linear, 1 row", "cuBLAS", linear.where(rows="1")),
-        group("linear, 8 to 64 rows", "cuBLAS", [row for row in linear.rows if 8 <= int(row["rows"]) <= 64]),
-        group("linear, prefill", "cuBLAS", linear.where(rows="2048")),
+        *(
+            group(f"linear, {low} to {high:,} rows", "cuBLAS, on drawn calls", linear.where(band=band))
+            for band, (low, high) in LINEAR_BANDS.items()
+        ),
+        group("int4 linear, to 256 rows", "The faster of Marlin and Machete", up_to("int4", 256)),
+        group("float8 linear, to 16 rows", "CUTLASS", up_to("float8", 16)),
         group("MLA, dense", "FlashInfer", mla.where(case=("dense", "ragged")), "ours_ratio"),
         group("MLA, sparse", "FlashMLA, in another run", mla.where(case="sparse"), "ours_ratio"),
         group("candidate head", "The same stages as torch ops", head.rows),
@@ -57,7 +64,7 @@ def draw_chart(path: Path) -> None:
     fonts = {"font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"]}
     with matplotlib.rc_context(style | fonts):
         figure = Figure(figsize=(7.5, 0.9 + 0.25 * len(rows)))
-        axes = figure.add_axes((0.24, 0.15, 0.75, 0.77), xscale="log", xlim=(low, high), ylim=(len(rows) - 0.4, -0.6))
+        axes = figure.add_axes((0.27, 0.13, 0.72, 0.8), xscale="log", xlim=(low, high), ylim=(len(rows) - 0.4, -0.6))
         axes.axvline(1, color=INK, linewidth=1)
         for wins, colour, label, side in ((True, FASTER, "faster  ", "right"), (False, SLOWER, "  slower", "left")):
             chosen = [point for point in points if (point[0] < 1) == wins]

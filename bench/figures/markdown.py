@@ -1,5 +1,6 @@
 """Tables, and the kinds of cell that several of them share."""
 
+import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from figures.results import Results, Row
@@ -36,6 +37,12 @@ def by_rows(rows: Sequence[Row], cell: Callable[[Row], str], note: str = "") -> 
     """A column for each row count, in ascending order."""
     rows = sorted(rows, key=lambda row: int(row["rows"]))
     return {("1 row" if row["rows"] == "1" else f"{row.show('rows', 0)} rows") + note: cell(row) for row in rows}
+
+
+def mean_and_worst(rows: Sequence[Row], column: str) -> str:
+    """Of a column of ratios. The mean is geometric."""
+    ratios = [float(row[column]) for row in rows if row[column]]
+    return f"{statistics.geometric_mean(ratios):.2f} ({max(ratios):.2f})" if ratios else ""
 
 
 def versus(row: Row, ours: str, theirs: str, digits: int = 1) -> str:

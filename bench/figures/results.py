@@ -19,7 +19,11 @@ RATIOS = {
         *((f"{ours}_ratio", f"{ours}_us", MLA_PEERS) for ours in MLA_LANES),
         *((f"{ours}_over_flash_mla", f"{ours}_us", ("flash_mla_dense_us",)) for ours in MLA_LANES),
     ],
-    "linear": [("ratio", "ours_us", ("cublas_us",))],
+    "linear": [("ratio", "ours_us", ("cublas_us",)), ("constant_ratio", "constant_us", ("cublas_us",))],
+    "quantized": [
+        ("ratio", "ours_us", ("marlin_us", "machete_us", "cutlass_us")),
+        ("over_dense", "ours_us", ("dense_us",)),
+    ],
     "candidate_head": [
         ("ratio", "samebits_us", ("torch_ops_us",)),
         ("over_full_head", "samebits_us", ("full_head_us",)),

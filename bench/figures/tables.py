@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
+from drawn import LINEAR_BANDS
 from figures.headline import Group, groups
-from figures.markdown import Cells, by_rows, counts, grouped, source, table, versus
+from figures.markdown import Cells, by_rows, counts, grouped, mean_and_worst, source, table, versus
 from figures.results import ATTENTION_PEERS, MLA_LANES, PROCESSORS, Row, load
 
 TABLES: dict[str, Callable[[], str]] = {}
@@ -104,15 +105,28 @@ def mla_sparse() -> str:
 @published
 def linear() -> str:
     def line(rows: list[Row]) -> Cells:
-        one_row = [row for row in rows if row["rows"] == "1"]
+        low, high = LINEAR_BANDS[rows[0]["band"]]
         return {
-            **counts(rows[0], "outputs", "inputs"),
-            **by_rows(rows, lambda row: versus(row, "ours_us", "cublas_us")),
-            **by_rows(one_row, lambda row: versus(row, "default_us", "cublas_us"), ", no flag"),
+            "Rows": f"{low} to {high:,}",
+            **{f"Seed {own[0]['seed']}": mean_and_worst(own, "ratio") for own in grouped(rows, "seed")},
+            "All, with `constant_weight`": mean_and_worst(rows, "constant_ratio"),
         }
 
     results = load("linear")
-    return table(map(line, grouped(results.rows, "outputs", "inputs")), source("linear.py", results))
+    return table(map(line, grouped(results.rows, "band")), source("linear.py", results))
+
+
+@published
+def quantized() -> str:
+    def line(rows: list[Row]) -> Cells:
+        cells = dict(counts(rows[0], "rows"))
+        for own in grouped(rows, "format"):
+            cells[f"{own[0]['format']} over its peer"] = mean_and_worst(own, "ratio")
+            cells[f"{own[0]['format']} over our bfloat16"] = mean_and_worst(own, "over_dense")
+        return cells
+
+    results = load("quantized")
+    return table(map(line, grouped(results.rows, "rows")), source("quantized.py", results))
 
 
 @published

@@ -12,7 +12,7 @@ namespace {
 
 constexpr double kCycleUs = 1 / 1750.0;
 constexpr double kReachableBandwidth = 0.93;
-constexpr double kSmBytesPerUs = 192e3, kL2BytesPerUsAndSm = 99e3;
+constexpr double kSmBytesPerUs = 193e3, kL2BytesPerUsAndSm = 98e3;
 
 struct ByFormat {
   double dense, int4, float8;
@@ -54,10 +54,10 @@ double wgmma_us(const Setting& s, const WgmmaTiling& t) {
 
   // Cycles for a chunk. An SM is bound by its tensor cores, or by shared memory and the widening. A block alone is
   // bound by its waits: for each chunk, stage and slice, and for memory, over as many chunks as its ring has in flight.
-  const double busy = t.groups * greater(2 * t.rows + ByFormat{0, 0, 54}.of(s.problem),
-                                         1.47 * t.rows + ByFormat{26, 142, 152}.of(s.problem));
-  const double waits = ByFormat{18, 176, 239}.of(s.problem) + 69.0 / t.stage_chunks + 218 / s.slice_chunks +
-                       1091.0 / ((t.stages - 1) * t.stage_chunks);
+  const double busy = t.groups * greater(2 * t.rows + ByFormat{0, 0, 59}.of(s.problem),
+                                         1.47 * t.rows + ByFormat{25, 142, 152}.of(s.problem));
+  const double waits = ByFormat{17, 176, 239}.of(s.problem) + 68.0 / t.stage_chunks + 214 / s.slice_chunks +
+                       1114.0 / ((t.stages - 1) * t.stage_chunks);
   const double fetched = s.chunk_bytes(t.outputs()) / t.row_blocks + 1.0 * t.live_rows * kChunkBytes / t.output_blocks;
   const double loop =
       overlapped(on_an_sm * chunks * busy * kCycleUs, in_series * chunks * waits * kCycleUs,
@@ -65,10 +65,10 @@ double wgmma_us(const Setting& s, const WgmmaTiling& t) {
 
   const double ring_share = lesser(t.stages * t.stage_chunks / (chunks * in_series), 1.0);
   const bool starts_late = 2 * fill > t.neighbours;  // there is no room beside the call before
-  const double start = 1.58 + 0.08 * s.memory_us * ring_share + (starts_late ? 0.68 : 0) + (blocks > 4 ? 0.20 : 0);
+  const double start = 1.58 + 0.07 * s.memory_us * ring_share + (starts_late ? 0.67 : 0) + (blocks > 4 ? 0.18 : 0);
   const double tile = t.groups * t.rows / 100.0;
   const double exchange =
-      tile * (t.split == 2 ? 0.61 : 0.68 * kMaxSlices / t.split * on_an_sm) + 1.77 * (in_series - 1);
+      tile * (t.split == 2 ? 0.60 : 0.70 * kMaxSlices / t.split * on_an_sm) + 1.77 * (in_series - 1);
   return start + loop + 0.29 * tile + (t.split > 1 ? exchange : 0);
 }
 
@@ -77,9 +77,9 @@ double resident_us(const Setting& s) {
   const double blocks = ceil_div<int64_t>(s.problem.outputs, fragments * kFragment);
   const double x_bytes = ceil_div(fragments, kPassFragments) * s.problem.rows * kChunkBytes;
   const double fetched = s.chunks * (s.chunk_bytes(fragments * kFragment) + x_bytes);
-  return 2.11 + 0.03 * s.problem.rows +
-         overlapped(0.86 * s.l2_us(fetched, blocks * fetched), 0.97 * s.memory_us,
-                    72 * s.chunks * fragments * kCycleUs);
+  return 2.16 + 0.02 * s.problem.rows +
+         overlapped(0.89 * s.l2_us(fetched, blocks * fetched), 0.96 * s.memory_us,
+                    73 * s.chunks * fragments * kCycleUs);
 }
 
 double few_rows_us(const Setting& s, const FewRowsTiling& t) {
@@ -94,11 +94,11 @@ double few_rows_us(const Setting& s, const FewRowsTiling& t) {
   const double in_series = greater(on_an_sm / at_once, 1.0);
 
   // Cycles for a chunk. With few blocks on an SM, its schedulers have too few warps to choose from.
-  const double busy = (t.fragments * (ByFormat{16, 17, 37}.of(s.problem) + 0.45 * t.rows) + 0.43 * t.rows + 11) *
+  const double busy = (t.fragments * (ByFormat{16, 17, 37}.of(s.problem) + 0.45 * t.rows) + 0.42 * t.rows + 11) *
                       (1 + 0.46 / lesser(most, at_once));
   const double fetched = s.chunks * (s.chunk_bytes(t.outputs()) + t.live_rows * kChunkBytes);
   const double rings = in_series * s.slice_chunks / t.stages;  // each is one trip to memory
-  const double loop = overlapped(on_an_sm * s.chunks * busy * kCycleUs, 1182 * rings * kCycleUs,
+  const double loop = overlapped(on_an_sm * s.chunks * busy * kCycleUs, 1181 * rings * kCycleUs,
                                  0.62 * s.l2_us(on_an_sm * fetched, blocks * fetched), 1.04 * s.memory_us);
   const double start = 0.66 + 0.28 * s.memory_us / greater(rings, 1.0);
   return start + loop + in_series * (1.04 + 0.0085 * t.fragments * t.live_rows);
@@ -107,8 +107,8 @@ double few_rows_us(const Setting& s, const FewRowsTiling& t) {
 double many_rows_us(const Setting& s, int rows) {
   const int64_t blocks =
       ceil_div<int64_t>(s.problem.rows, rows) * ceil_div<int64_t>(s.problem.outputs, kManyRowsOutputs);
-  const double busy = 11.1 * rows + ByFormat{311, 363, 674}.of(s.problem);
-  return 6.08 + overlapped(s.chunks * ceil_div<int64_t>(blocks, s.facts.sm_count) * busy * kCycleUs, s.memory_us);
+  const double busy = 11.2 * rows + ByFormat{309, 362, 673}.of(s.problem);
+  return 6.05 + overlapped(s.chunks * ceil_div<int64_t>(blocks, s.facts.sm_count) * busy * kCycleUs, s.memory_us);
 }
 
 }  // namespace

@@ -28,7 +28,8 @@ LinearParams checked_operands(Call& call, const Tensor& out, const Tensor& x, co
 
 void plan_and_run(const char* op, const Call& call, LinearParams& p, const std::optional<std::string>& schedule) {
   static_cast<LinearChoice&>(p) = choose_linear(
-      op, {p.rows, p.outputs, p.inputs, p.dtype, p.format, p.aligned, p.constant_weight}, call.facts(), schedule);
+      op, {p.rows, p.outputs, p.inputs, p.dtype, p.format, p.aligned, p.constant_weight || p.next.rows > 0},
+      call.facts(), schedule);
   call.run(p);
 }
 

@@ -133,7 +133,7 @@ def plan_linear(
     Args:
         quantize: the format of a `QuantizedWeight`, or `None` for a plain matrix.
         aligned: whether every row of `x`, and of a 16-bit weight, starts on a multiple of 16 bytes.
-        constant_weight: as `linear` takes it.
+        constant_weight: as `linear` takes it. A `next_weight` leads to the same plan.
         schedule: gives that schedule's plan, in place of the one with the least estimated time.
     """
     problem = _host.LinearProblem(rows, outputs, inputs, dtype_name(dtype), quantize, aligned, constant_weight)

@@ -1,10 +1,10 @@
-// linear on Hopper, with warp specialisation: for batches and prefill, and for quantised weights at any row count.
+// linear on Hopper, with warp specialisation, for any row count and for quantised weights too.
 //
 // The weights are wgmma's side of 64 and the rows its free side, so a tile fits the row count closely, and packed
 // weights can be widened in registers. A block has one or two consumer warp groups of 64 outputs each, and two producer
-// warps (wgmma_ring.cuh). It either sums every slice of one tile after another, as a persistent kernel, or one or two
-// slices of a single tile, which its cluster then adds up (wgmma_epilogue.cuh). The planner chooses; geometry.h has the
-// order of sums.
+// warps (wgmma_ring.cuh). It either sums every slice of one tile after another, as a persistent kernel, or some slices
+// of a single tile, which its cluster then adds up (wgmma_epilogue.cuh). The planner chooses; geometry.h has the order
+// of sums.
 #pragma once
 
 #include "ops/linear/cuda/wgmma_epilogue.cuh"

@@ -16,8 +16,7 @@ else:
     NO_GPU = ""
 
 NAN, INF = float("nan"), float("inf")
-_ISAS = ["portable", "avx2", "avx512"]
-INSTRUCTION_SETS = _ISAS[: _ISAS.index(samebits.cpu_isa()) + 1]
+INSTRUCTION_SETS = samebits.cpu_isas()
 
 
 def bits(tensor):

@@ -58,6 +58,7 @@ void bind_device(py::module_& module) {
   module.def("why_unsupported", &why_unsupported);
   module.def("built_architectures", &built_architectures);
   module.def("cpu_isa", &cpu_isa_name);
+  module.def("cpu_isas", &cpu_isa_names);
 }
 
 void bind_attention(py::module_& module) {

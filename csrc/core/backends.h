@@ -27,12 +27,17 @@ void copy_to_host(void* host, const void* device, int64_t bytes, void* stream); 
 
 namespace cpu {
 
-enum class Isa { kPortable, kAvx2, kAvx512 };
+// The last has no kernels of its own: it is AVX-512's, with `has_bfloat16_unit`.
+enum class Isa { kPortable, kAvx2, kAvx512, kAvx512Bf16 };
 
 template <Isa>
 struct Backend {
   const Context& context;
+  bool has_bfloat16_unit = false;
 };
+
+// Tries the arithmetic of `vdpbf16ps`, which the processor must have.
+bool bfloat16_unit_is_exact();
 
 }  // namespace cpu
 

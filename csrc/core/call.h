@@ -109,7 +109,7 @@ class Call {
       launch(cpu::Backend<cpu::Isa::kPortable>{context_}, params);
     } else if constexpr (kBuiltForX86) {
       isa == cpu::Isa::kAvx2 ? launch(cpu::Backend<cpu::Isa::kAvx2>{context_}, params)
-                             : launch(cpu::Backend<cpu::Isa::kAvx512>{context_}, params);
+                             : launch(cpu::Backend<cpu::Isa::kAvx512>{context_, isa == cpu::Isa::kAvx512Bf16}, params);
     }
   }
 

@@ -34,18 +34,33 @@ DeviceFacts cpu_facts() {
   return kb << 10;
 }
 
-constexpr const char* kIsaNames[] = {"portable", "avx2", "avx512"};  // in the order of the enum
+constexpr const char* kIsaNames[] = {"portable", "avx2", "avx512", "avx512_bf16"};  // in the order of the enum
 
 // A processor that has one instruction set has those before it. The checks include the system's support.
-cpu::Isa widest_isa() {
+cpu::Isa find_widest_isa() {
 #if SAMEBITS_FOR_X86
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // every such processor has F16C
     const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                             __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    return has_avx512 ? cpu::Isa::kAvx512 : cpu::Isa::kAvx2;
+    if (!has_avx512) return cpu::Isa::kAvx2;
+    const bool has_unit = __builtin_cpu_supports("avx512bf16") && cpu::bfloat16_unit_is_exact();
+    return has_unit ? cpu::Isa::kAvx512Bf16 : cpu::Isa::kAvx512;
   }
 #endif
   return cpu::Isa::kPortable;
+}
+
+cpu::Isa widest_isa() {
+  static const cpu::Isa widest = find_widest_isa();
+  return widest;
+}
+
+// At its peak, `vdpbf16ps` does twice the work of FMAs on AMD's Zen, but half of it on Intel's Xeons.
+cpu::Isa fastest_isa() {
+#if SAMEBITS_FOR_X86
+  if (__builtin_cpu_is("intel")) return std::min(widest_isa(), cpu::Isa::kAvx512);
+#endif
+  return widest_isa();
 }
 
 }  // namespace
@@ -95,16 +110,17 @@ const Target& target_of(Device device) {
 const DeviceFacts& device_facts(Device device) { return target_of(device).facts; }
 
 cpu::Isa cpu_isa() {
-  static const cpu::Isa widest = widest_isa();
   const char* forced = std::getenv("SAMEBITS_CPU_ISA");
-  if (!forced || !*forced) return widest;
+  if (!forced || !*forced) return fastest_isa();
   std::string names;
-  for (int isa = 0; isa <= static_cast<int>(widest); ++isa) {
+  for (int isa = 0; isa <= static_cast<int>(widest_isa()); ++isa) {
     if (forced == std::string_view(kIsaNames[isa])) return static_cast<cpu::Isa>(isa);
     names.append(isa ? " or " : "").append(kIsaNames[isa]);
   }
   throw Error(join_text("SAMEBITS_CPU_ISA needs to be ", names, " here, got ", forced));
 }
+
+std::vector<std::string> cpu_isa_names() { return {kIsaNames, kIsaNames + static_cast<int>(widest_isa()) + 1}; }
 
 const char* cpu_isa_name() { return kIsaNames[static_cast<int>(cpu_isa())]; }
 

@@ -9,7 +9,7 @@ from samebits.factors import CandidateHead, Factors, Recall, factorize, fit_fact
 from samebits.ops.attention import attention, merge_attention, plan_attention
 from samebits.ops.cache import kv_accept, kv_write, rope_kv_write
 from samebits.ops.candidate_head import candidate_head, plan_candidate_head
-from samebits.ops.device import built_architectures, cpu_isa, device_facts
+from samebits.ops.device import built_architectures, cpu_isa, cpu_isas, device_facts
 from samebits.ops.linear import linear, linear_schedules, plan_linear, quantized_linear
 from samebits.ops.mla import mla_attention, mla_write, plan_mla_attention
 from samebits.ops.quantize import quantize
@@ -43,6 +43,7 @@ __all__ = [
     "built_architectures",
     "candidate_head",
     "cpu_isa",
+    "cpu_isas",
     "device_facts",
     "embed",
     "factorize",

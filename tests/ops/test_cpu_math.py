@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import INF, INSTRUCTION_SETS, NAN, assert_same_bits, bits
+from support import INF, INSTRUCTION_SETS, NAN, assert_same_bits, bits, ints
 
 ROOT = Path(__file__).parents[2]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
@@ -23,7 +23,7 @@ STRIDE = int(os.environ.get("SAMEBITS_TEST_STRIDE", "251"))  # 1 tries every flo
 SMALL_TYPES = ["float16", "bfloat16", "float8_e4m3fn"]
 
 
-@pytest.fixture(scope="module", params=INSTRUCTION_SETS)
+@pytest.fixture(scope="module", params=[isa for isa in INSTRUCTION_SETS if isa in FLAGS])
 def probe(request, tmp_path_factory):
     """Calls a function of tests/cpp/simd_probe.cpp. Several operands are stacked."""
     compiler = shutil.which(os.environ.get("CXX", "c++"))
@@ -107,6 +107,16 @@ def test_multiply_add_rounds_once(probe):
     special = torch.cartesian_prod(*[torch.tensor([0.0, -0.0, 2, -3e38, INF, -INF, NAN])] * 3).T
     a, b, c = special.double()
     assert_same_bits(probe("fma", special), with_one_nan((a * b + c).float()))
+
+
+def test_only_an_exact_bfloat16_unit_is_trusted(probe):
+    """The others add in another order, round once, keep subnormals, or flush before they round."""
+    assert probe("trusts_unit", ints(range(5)), torch.bool).tolist() == [True, False, False, False, False]
+
+
+def test_a_processor_with_the_bfloat16_unit_passes_the_check():
+    """Otherwise the unit's tests would be left out without a word."""
+    assert ("avx512_bf16" in INSTRUCTION_SETS) == ("avx512_bf16" in Path("/proc/cpuinfo").read_text().split())
 
 
 def with_one_nan(values):

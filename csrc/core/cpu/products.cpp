@@ -1,50 +1,11 @@
 // A tile is up to kTileRows float rows by two or four accumulators. products.h has the order of sums.
 #include "core/cpu/products.h"
 
+#include "core/cpu/tiles.h"
+
 namespace samebits::cpu {
 inline namespace SAMEBITS_ISA {
 namespace {
-
-constexpr int kCacheLine = 64, kWidestTile = 4;
-
-constexpr int tile_width(int rows) { return rows <= kWideTileRows ? kWidestTile : kWidestTile / 2; }
-
-// Walks Panel::upcoming once in the time that all groups of rows take to walk the panel.
-class Prefetcher {
- public:
-  Prefetcher(const Panel& panel, int groups) : rows_(panel.upcoming), pace_(kOne / groups) {}
-
-  // The rows to prefetch while one group works on the next `count`.
-  SAMEBITS_INLINE const void* const* take(int count) {
-    const void* const* rows = rows_ + lesser<unsigned>(place_ / kOne, kPanel - count);
-    place_ += count * pace_;
-    return rows;
-  }
-
- private:
-  static constexpr unsigned kOne = 1 << 16;
-  const void* const* rows_;
-  unsigned pace_, place_ = 0;
-};
-
-SAMEBITS_INLINE void prefetch(const void* row, uintptr_t byte) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(row) + byte));
-}
-
-// Cuts rows into the fewest tiles, of even sizes, and calls body(first row, std::integral_constant of the size).
-template <int kRows = kTileRows, class Body>
-SAMEBITS_INLINE void with_tile_rows(int first, int count, Body body) {
-  if constexpr (kRows > 1) {
-    if (count < kRows) return with_tile_rows<kRows - 1>(first, count, body);
-  }
-  body(first, std::integral_constant<int, kRows>());
-}
-template <class Body>
-SAMEBITS_INLINE void for_each_group(int rows, Body body) {
-  for (int first = 0, groups = ceil_div(rows, kTileRows), count; groups > 0; first += count, --groups) {
-    with_tile_rows(first, count = ceil_div(rows - first, groups), body);
-  }
-}
 
 // sums[r][i] += row r of x * right(i)
 template <int kRows, int kWidth, class Right>
@@ -143,20 +104,11 @@ __attribute__((noinline)) void weigh_group(TotalsRow* totals, const RowWeights& 
 }  // namespace
 
 void dot_products(PanelRow* dots, const WideRow* x, int rows, const Panel& panel, Span columns, int x_shift) {
-  // Tiles take whole runs of four rows, so the span is extended with copies of its ends.
-  const Span span = panel.span, runs{span.begin / kWidestTile * kWidestTile, round_up(span.end, kWidestTile)};
-  const void* padded[kPanel];
-  for (int i = runs.begin; runs.size() != span.size() && i < runs.end; ++i) {
-    padded[i] = panel.rows[lesser(greater(i, span.begin), span.end - 1)];
-  }
-  const Panel whole{panel.dtype, runs.size() != span.size() ? padded : panel.rows, runs, panel.upcoming};
-  Prefetcher prefetcher(panel, ceil_div(rows, kTileRows));
-  for_each_group(rows, [&](int first, auto count) {
+  for_each_dot_group(rows, panel, [&](int first, auto count, const Panel& whole, const Prefetcher& prefetcher) {
     const auto multiply = [&](auto stored) {
       dot_group<decltype(count)::value, decltype(stored)>(dots + first, x[first] + x_shift, whole, columns, prefetcher);
     };
     panel.dtype == DType::kInt8 ? multiply(int8_t{}) : with_stored(panel.dtype, multiply);
-    prefetcher.take(runs.size());
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "samebits/export.h"
 #include "samebits/tensor.h"
@@ -31,7 +32,10 @@ SAMEBITS_API std::string why_unsupported(const DeviceFacts& facts);
 // This build's CUDA architectures; empty for a CPU-only build.
 SAMEBITS_API const char* built_architectures();
 
-// The instruction set that the CPU kernels use: the best one present, or the one that SAMEBITS_CPU_ISA names.
+// The instruction set that the CPU kernels use: the fastest one present, or the one that SAMEBITS_CPU_ISA names.
 SAMEBITS_API const char* cpu_isa_name();
+
+// Every instruction set that they can use on this processor, from the oldest.
+SAMEBITS_API std::vector<std::string> cpu_isa_names();
 
 }  // namespace samebits

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from samebits.check import layouts
 from samebits.check.case import BATCH, HEADS, ROWS, SLOTS, Case, Results
-from samebits.ops.device import cpu_isa
+from samebits.ops.device import cpu_isa, cpu_isas
 
 _COUNTS = (1, 2, 8, 16, 64)  # on both sides of the sizes at which kernels change their tiles
-_ISA_VARIABLE, _ISAS = "SAMEBITS_CPU_ISA", ("portable", "avx2", "avx512")
+_ISA_VARIABLE = "SAMEBITS_CPU_ISA"
 
 
 class Trial(NamedTuple):
@@ -159,10 +159,9 @@ def threads(case: Case) -> Iterator[Trial]:
 
 
 @contextmanager
-def _instruction_set(name: str | None) -> Iterator[None]:
-    """`None` leaves the choice to the library."""
-    before = os.environ.pop(_ISA_VARIABLE, None)
-    os.environ.update({} if name is None else {_ISA_VARIABLE: name})
+def _instruction_set(name: str) -> Iterator[None]:
+    before = os.environ.get(_ISA_VARIABLE)
+    os.environ[_ISA_VARIABLE] = name
     try:
         yield
     finally:
@@ -174,11 +173,9 @@ def isa(case: Case) -> Iterator[Trial]:
     """On a few rows, because the portable kernels are slow."""
     if "isa" in case.lacks:
         return
-    with _instruction_set(None):
-        available = _ISAS[: _ISAS.index(cpu_isa()) + 1]
     few = case.alone.part(ROWS, range(min(case.size(ROWS), 9)))
     usual, wanted = cpu_isa(), few.results
-    for name in available:
+    for name in cpu_isas():
         if name != usual:
             with _instruction_set(name):
                 got = few.run()

@@ -18,6 +18,11 @@ def cpu_isa() -> str:
     return _host.cpu_isa()
 
 
+def cpu_isas() -> list[str]:
+    """Every instruction set that `SAMEBITS_CPU_ISA` may name on this processor, from the oldest."""
+    return _host.cpu_isas()
+
+
 def resolve_device(device: DeviceLike) -> torch.device:
     """The CPU or one numbered GPU. `None` is the current GPU if torch sees one and this build has CUDA."""
     if device is None:

@@ -5,6 +5,7 @@
 
 #include "core/backends.h"
 #include "core/cpu/element.h"
+#include "core/cpu/simd/flushing.h"
 
 namespace samebits::cpu {
 inline namespace avx2 {
@@ -70,6 +71,19 @@ SAMEBITS_INLINE Reg in_register(Reg value) {
 SAMEBITS_INLINE Reg fma(Reg a, Reg b, Reg c) { return _mm256_fmadd_ps(a, b, c); }
 SAMEBITS_INLINE Reg max(Reg a, Reg b) { return _mm256_max_ps(a, b); }
 SAMEBITS_INLINE Reg min(Reg a, Reg b) { return _mm256_min_ps(a, b); }
+
+SAMEBITS_INLINE Reg odd_halves(Reg pairs) { return (Reg)((RegBits)pairs & 0xFFFF0000); }
+SAMEBITS_INLINE Reg even_halves(Reg pairs) {
+  // On Intel's processors a shift would take the place of a multiply-add, and a shuffle does not.
+  const RegBits spread = RegBits{0, 4, 8, 12, 0, 4, 8, 12} * 0x01010000 + 0x0100FFFF;
+  return (Reg)_mm256_shuffle_epi8((__m256i)pairs, (__m256i)spread);
+}
+// Assembly keeps each sum in its own register. With the intrinsic, GCC 12 moves and spills those of a tall tile.
+SAMEBITS_INLINE Reg flushing_fma(Reg a, Reg b, Reg c) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
+SAMEBITS_INLINE Reg flushing_add(Reg a, Reg b) { return a + b; }
 
 template <int kGap>
 SAMEBITS_INLINE void pair_lanes(Reg a, Reg b, Reg& near, Reg& far) {

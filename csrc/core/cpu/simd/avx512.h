@@ -12,6 +12,7 @@
 
 #include "core/backends.h"
 #include "core/cpu/element.h"
+#include "core/cpu/simd/flushing.h"
 
 namespace samebits::cpu {
 inline namespace avx512 {
@@ -69,6 +70,21 @@ SAMEBITS_INLINE Reg in_register(Reg value) {
 SAMEBITS_INLINE Reg fma(Reg a, Reg b, Reg c) { return _mm512_fmadd_ps(a, b, c); }
 SAMEBITS_INLINE Reg max(Reg a, Reg b) { return _mm512_max_ps(a, b); }
 SAMEBITS_INLINE Reg min(Reg a, Reg b) { return _mm512_min_ps(a, b); }
+
+SAMEBITS_INLINE Reg odd_halves(Reg pairs) { return (Reg)((RegBits)pairs & 0xFFFF0000); }
+SAMEBITS_INLINE Reg even_halves(Reg pairs) { return (Reg)((RegBits)pairs << 16); }
+SAMEBITS_INLINE Reg flushing_fma(Reg a, Reg b, Reg c) {  // in assembly, as in avx2.h
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
+SAMEBITS_INLINE Reg flushing_add(Reg a, Reg b) { return a + b; }
+
+// Two flushing_fma(), of the odd halves and then of the even ones, on a processor with AVX512-BF16. It is assembly so
+// that the compiler has no licence to use that extension anywhere else.
+SAMEBITS_INLINE Reg dot_pairs(Reg a, Reg b, Reg c) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
 
 template <int kGap>
 SAMEBITS_INLINE void pair_lanes(Reg a, Reg b, Reg& near, Reg& far) {

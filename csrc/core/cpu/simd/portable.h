@@ -66,6 +66,30 @@ __attribute__((noinline)) inline Reg fma(Reg a, Reg b, Reg c) {
 }
 #endif
 
+// Each word of a register may hold a pair of bfloat16 values. These widen the second of each pair, and the first.
+SAMEBITS_INLINE Reg odd_halves(Reg pairs) { return (Reg)((RegBits)pairs & 0xFFFF0000); }
+SAMEBITS_INLINE Reg even_halves(Reg pairs) { return (Reg)((RegBits)pairs << 16); }
+
+// The next two take a subnormal operand for zero, and give zero for a result that would be subnormal after rounding to
+// 24 bits. Signs are kept. They may be called only while a Flushing exists, which on x86 sets the processor's mode.
+struct Flushing {
+  Flushing() {}
+};
+SAMEBITS_INLINE Reg flushed(Reg a) {
+  return (Reg)((RegBits)a & (~(RegBits)(((RegBits)a & kInfinityBits) == 0) | kSignBit));
+}
+// `a` and `b` are bfloat16 values, so their product is exact in float64, and rounding the sum twice does no harm. It is
+// rounded at twice its size, where everything that may round up to a normal number has 24 bits.
+SAMEBITS_INLINE Reg flushing_fma(Reg a, Reg b, Reg c) {
+  using Doubles = double __attribute__((vector_size(32)));
+  const Doubles sum = __builtin_convertvector(flushed(a), Doubles) * __builtin_convertvector(flushed(b), Doubles) +
+                      __builtin_convertvector(flushed(c), Doubles);
+  const Reg twice = (Reg)((RegBits) __builtin_convertvector(sum + sum, Reg) & ~kSignBit);
+  return (Reg)((RegBits) __builtin_convertvector(sum, Reg) & (~(RegBits)(twice < 0x1p-125f) | kSignBit));
+}
+// Neither operand is subnormal.
+SAMEBITS_INLINE Reg flushing_add(Reg a, Reg b) { return flushed(a + b); }
+
 // Keeps the compiler from loading a value again for each of its uses.
 SAMEBITS_INLINE Reg in_register(Reg value) { return value; }
 

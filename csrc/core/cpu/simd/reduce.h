@@ -9,6 +9,9 @@ inline namespace SAMEBITS_ISA {
 struct Add {
   SAMEBITS_INLINE static Reg of(Reg a, Reg b) { return a + b; }
 };
+struct FlushingAdd {
+  SAMEBITS_INLINE static Reg of(Reg a, Reg b) { return flushing_add(a, b); }
+};
 struct Max {
   SAMEBITS_INLINE static Reg of(Reg a, Reg b) { return max(a, b); }
 };
@@ -39,10 +42,10 @@ SAMEBITS_INLINE float sum(const Vec& a) { return join_lanes<Add, 0>({a})[0]; }
 SAMEBITS_INLINE float largest_lane(const Vec& a) { return join_lanes<Max, 0>({a})[0]; }
 
 // The sum of each Vec's elements. `sums` needs room for whole registers.
-template <int kFirst = 0, int kCount>
+template <class Join = Add, int kFirst = 0, int kCount>
 SAMEBITS_INLINE void sum_each(const Vec (&vecs)[kCount], float* sums) {
-  spill(sums + kFirst, join_lanes<Add, kFirst>(vecs));
-  if constexpr (kFirst + kRegLanes < kCount) sum_each<kFirst + kRegLanes>(vecs, sums);
+  spill(sums + kFirst, join_lanes<Join, kFirst>(vecs));
+  if constexpr (kFirst + kRegLanes < kCount) sum_each<Join, kFirst + kRegLanes>(vecs, sums);
 }
 
 }  // namespace SAMEBITS_ISA

@@ -1,7 +1,8 @@
 // candidate_head. A task owns a range of slabs of `up` and keeps each row's survivors in the workspace; then a task
 // owns a row.
 //
-// All three stages have the order of sums of matrix.h. An int8 row's scale comes last.
+// All three stages have the order of sums of matrix.h, with the dot products of products.h. An int8 row's scale comes
+// last.
 #include "ops/candidate_head/params.h"
 
 #include <algorithm>
@@ -44,7 +45,7 @@ void widen_int4(float* target, const uint8_t* codes, const T* scales, int width)
 
 // Widens a few rows at a time, which stay in L1.
 template <class T>
-void multiply_int4(const CandidateHeadParams& p, PanelRow* dots, const WideRow* x, Span ids, Span slice) {
+void multiply_int4(const CandidateHeadParams& p, MatrixProduct<T>& product, PanelRow* dots, Span ids, Span slice) {
   constexpr int kAtOnce = 4, kLead = 16;
   alignas(64) WideRow widened[kAtOnce];
   const void* rows[kPanel];
@@ -58,7 +59,7 @@ void multiply_int4(const CandidateHeadParams& p, PanelRow* dots, const WideRow* 
       widen_int4(widened[i % kAtOnce], p.up.row<uint8_t>(id) + slice.begin / 2,
                  p.up_scale.row<T>(id) + slice.begin / kInt4Group * 2, slice.size());
     }
-    dot_products(dots, x, p.rows, {DType::kFloat32, rows, span, rows}, {0, slice.size()});
+    product.multiply(dots, {DType::kFloat32, rows, span, rows}, slice);
   }
 }
 
@@ -72,7 +73,7 @@ void score_tokens(const CandidateHeadParams& p, Span ids, Consume consume) {
     product.run(DType::kInt8, ids, [&](int id) { return p.up.row<int8_t>(id); }, consume);
   } else {
     product.run_steps(ids, consume, [&](PanelRow* dots, int first, Span slice) {
-      multiply_int4<T>(p, dots, product.inputs(), {first, lesser(first + kPanel, ids.end)}, slice);
+      multiply_int4<T>(p, product, dots, {first, lesser(first + kPanel, ids.end)}, slice);
     });
   }
 }

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -33,6 +33,9 @@ class InputSets:
         while math.gcd(count, 30) > 1:  # so that each of up to 6 calls that take turns meets every set
             count += 1
         self._sets = one.expand(count, *one.shape).contiguous().unbind()
+
+    def __len__(self) -> int:
+        return len(self._sets)
 
     def __call__(self, number: int) -> Tensor:
         return self._sets[number % len(self._sets)]
@@ -98,6 +101,20 @@ def projection(dtype: torch.dtype, rows: int) -> Calls:
         require_close("linear", samebits.linear(x, weights(0)), linear(x, weights(0)))
 
     return Calls(lambda i: samebits.linear(x, weights(i)), peers, weights.read, check)
+
+
+def quantized_projections(rows: int) -> dict[str, Callable[[int], object]]:
+    """Our `linear` on one matrix in bfloat16, and in each quantised format with `quantize`'s defaults."""
+    x, dense = torch.randn(rows, 4096).to(BFLOAT16), InputSets(torch.randn(4096, 4096).to(BFLOAT16))
+
+    def call_with(weight: samebits.QuantizedWeight) -> Callable[[int], object]:
+        require_close("linear", samebits.linear(x, weight), linear(x.float(), weight.dequantize().float()))
+        codes = InputSets(weight.codes)
+        copies = [replace(weight, codes=codes(i), scales=weight.scales.clone()) for i in range(len(codes))]
+        return lambda i: samebits.linear(x, copies[i % len(copies)])
+
+    calls = {f"{form}_ms": call_with(samebits.quantize(dense(0), form)) for form in ("int4", "float8")}
+    return {"bfloat16_ms": lambda i: samebits.linear(x, dense(i)), **calls}
 
 
 def head(rows: int, rank: int | None, form: Literal["int8", "int4"] | None = None) -> Calls:

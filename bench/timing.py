@@ -1,7 +1,9 @@
-"""The method behind every GPU figure."""
+"""The method behind every figure."""
 
+import itertools
 import statistics
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -29,6 +31,20 @@ def graph_us(call: Callable[[int], object], sets: int, replays: int = 9) -> floa
         stop.synchronize()
         times.append(start.elapsed_time(stop) * 1e3 / calls)
     return statistics.median(times[2:])
+
+
+def interleaved_ms(calls: Mapping[str, Callable[[int], object]], seconds: float) -> dict[str, float]:
+    """Each call's median. They take turns for 5 rounds or more, each with the next number to pick its inputs by."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    numbers, deadline = itertools.count(), time.perf_counter() + seconds
+    for rounds in itertools.count():
+        if rounds > 5 and time.perf_counter() > deadline:
+            break
+        for name, call in calls.items():
+            start = time.perf_counter()
+            call(next(numbers))
+            times[name].append(time.perf_counter() - start)
+    return {name: 1e3 * statistics.median(values[1:]) for name, values in times.items()}
 
 
 def read_floor_us(nbytes: float) -> float:

@@ -9,6 +9,7 @@ FOLDER = Path(__file__).parents[1] / "results"
 ATTENTION_PEERS = {"cuDNN": "cudnn_us", "flash": "flash_us", "FlashInfer": "flashinfer_us", "XQA": "xqa_us"}
 MLA_PEERS = ("fa2_us", "fa3_us", "flash_mla_us")
 MLA_LANES = {"ours": "default", "four_lanes": "4", "one_lane": "1"}  # the start of a column's name, and its `lanes`
+LLAMA_CPP_FORMS = ("llama_cpp_ms", "llama_cpp_flash_ms")
 PROCESSORS = {"A": "", "B": "_avx2", "C": "_intel"}  # a column of the CPU's tables, and the suffix of its files
 
 # For each file: a ratio, the time above it, and the times whose least is below it. The files' own ratios are rounded,
@@ -25,6 +26,7 @@ RATIOS = {
         ("over_full_head", "samebits_us", ("full_head_us",)),
     ],
     "generate": [("ratio", "ours_us", ("peer_us",))],
+    "cpu_engines": [("ratio", "ours_ms", LLAMA_CPP_FORMS)],
     "host_time": [("ratio", "wrapper_us", ("torch_us",))],
 }
 

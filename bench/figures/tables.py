@@ -1,12 +1,13 @@
 """The manual's tables of figures. Each function in `TABLES` gives the Markdown that stands between its markers."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
+from figures.cpu_tables import CPU_TABLES
 from figures.headline import Group, groups
 from figures.markdown import Cells, by_rows, counts, grouped, source, table, versus
-from figures.results import ATTENTION_PEERS, MLA_LANES, PROCESSORS, Row, load
+from figures.results import ATTENTION_PEERS, MLA_LANES, Row, load
 
-TABLES: dict[str, Callable[[], str]] = {}
+TABLES: dict[str, Callable[[], str]] = {function.__name__: function for function in CPU_TABLES}
 
 
 def published(function: Callable[[], str]) -> Callable[[], str]:
@@ -24,10 +25,13 @@ def headline() -> str:
     texts, decoder = load("divergence"), load("generate")
     [ours], [theirs] = texts.where(engine="samebits"), texts.where(engine="transformers")
     [step] = decoder.where(model="8b", case="step, batch 1")
+    cpu = {row["pass"]: row.show("ratio", 2) for row in load("cpu_engines").rows}
     return table(
         map(line, groups()),
         f"- The card is an {decoder.machine.partition(';')[0]}. On it, a model of Llama-3.1-8B's shape decodes "
         f"{step.show('tokens_per_s', 0)} tokens/s at batch 1.\n"
+        f"- On [two CPU cores](docs/cpu.md#beside-llamacpp), SmolLM2-360M takes {cpu['step']} of llama.cpp's time for"
+        f"\n  a step, and {cpu['prefill']} for a prefill.\n"
         f"- Of {ours['prompts']} greedy texts, batching changes {ours['changed_by_batching']} and drafting "
         f"{ours['changed_by_drafting']}. With transformers, they change {theirs['changed_by_batching']} and "
         f"{theirs['changed_by_drafting']}.",
@@ -236,49 +240,3 @@ def perplexity() -> str:
         for row in results.rows
     )  # fmt: skip
     return table(lines, source("perplexity.py", results))
-
-
-def on_each_processor(mode: str, cells: Callable[[list[Row]], Mapping[str, str]]) -> str:
-    """`cells` gives one processor's cell for each case, from the rows of its file."""
-    runs = {name: load(f"cpu_{mode}{suffix}") for name, suffix in PROCESSORS.items()}
-    lines: dict[str, dict[str, str]] = {}
-    for name, results in runs.items():
-        for case, cell in cells(results.rows).items():
-            lines.setdefault(case, {"Case": case})[name] = cell
-    machines = "\n".join(f"- {name}: {results.machine}" for name, results in runs.items())
-    return table(lines.values(), f"From `python bench/cpu.py {mode}`:", machines)
-
-
-@published
-def cpu_kernels() -> str:
-    return on_each_processor("kernels", lambda rows: {row["case"]: versus(row, "ours_ms", "torch_ms") for row in rows})
-
-
-@published
-def cpu_model() -> str:
-    def cells(rows: list[Row]) -> Cells:
-        best = min((row["transformers_ms"] for row in rows), key=float)
-        steps = {row["dtype"]: versus(Row(row.values | {"best_ms": best}), "step_ms", "best_ms") for row in rows}
-        return {
-            **{f"Step in {dtype}": cell for dtype, cell in steps.items()},
-            **{f"Verify pass in {row['dtype']}": versus(row, "verify_ms", "step_ms") for row in rows},
-        }
-
-    return on_each_processor("model", cells)
-
-
-@published
-def cpu_isa() -> str:
-    results, names = load("cpu_isa"), {"Portable": "portable_ms", "AVX2": "avx2_ms", "AVX-512": "avx512_ms"}
-    lines = ({"Case": row["case"], **{name: row.show(isa) for name, isa in names.items()}} for row in results.rows)
-    return table(lines, source("cpu.py isa", results))
-
-
-@published
-def cpu_scaling() -> str:
-    results = load("cpu_scaling")
-    lines = (
-        {"Threads": rows[0]["case"], **{row["threads"]: versus(row, "ours_ms", "torch_ms", 2) for row in rows}}
-        for rows in grouped(results.rows, "case")
-    )
-    return table(lines, source("cpu.py scaling", results))

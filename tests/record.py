@@ -66,7 +66,8 @@ def record(path, digests):
         pairs = ((op, call, value) for op, calls in old["digests"].items() for call, value in calls.items())
         if changed := [f"{op}, {call}" for op, call, value in pairs if digests.get(op, {}).get(call, value) != value]:
             raise SystemExit(
-                "\n".join(changed) + "\nThese bits have changed. If that is meant, raise the number in order_version.h and "
+                "\n".join(changed)
+                + "\nThese bits have changed. If that is meant, raise the number in order_version.h and "
                 "say so in CHANGELOG.md. A call with new inputs needs a new name."
             )
     path.write_text(json.dumps({"order_version": samebits.ORDER_VERSION, "digests": digests}, indent=1) + "\n")

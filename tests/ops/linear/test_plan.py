@@ -86,7 +86,10 @@ def test_float32_and_the_cpu_have_one_schedule():
         ({"inputs": 2**28 + 1}, "inputs needs to be from 0 to 268435456"),
         ({"quantize": "int8"}, "quantize needs to be int4 or float8, got int8"),
         ({"quantize": "int4", "dtype": torch.float32}, "dtype needs to be float16 or bfloat16, got float32"),
-        ({"schedule": "resident"}, 'schedule needs to be one that linear_schedules gives for this call, got "resident"'),
+        (
+            {"schedule": "resident"},
+            'schedule needs to be one that linear_schedules gives for this call, got "resident"',
+        ),
         ({"device": T4}, "T4"),
     ],
     ids=str,

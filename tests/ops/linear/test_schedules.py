@@ -58,7 +58,15 @@ def test_every_row_count_under_every_kernel(cuda, dtype, form):
 @each_format
 @pytest.mark.parametrize(
     "shape",
-    [(5, 8, 8), (37, 203, 264), (70, 200, 320), (131, 328, 584), (177, 136, 4040), (45, 20_008, 648), (700, 1032, 1160)],
+    [
+        (5, 8, 8),
+        (37, 203, 264),
+        (70, 200, 320),
+        (131, 328, 584),
+        (177, 136, 4040),
+        (45, 20_008, 648),
+        (700, 1032, 1160),
+    ],
     ids=str,
 )
 def test_every_schedule(cuda, dtype, form, shape):
@@ -92,7 +100,9 @@ def test_every_schedule_waits_for_its_input(cuda, form):
     def chain():
         buffers[0].copy_(x)
         for place, name in enumerate(names):
-            linear(buffers[place % 2], weight, schedule=name, constant_weight=place % 3 == 0, out=buffers[1 - place % 2])
+            linear(
+                buffers[place % 2], weight, schedule=name, constant_weight=place % 3 == 0, out=buffers[1 - place % 2]
+            )
 
     capture(chain).replay()
     assert want.isfinite().all()

@@ -33,7 +33,7 @@ struct LinearProblem {
   int64_t inputs = 1;
   DType dtype = DType::kBFloat16;
   WeightFormat format = WeightFormat::kDense;
-  bool aligned = true;  // every row of x, and of a dense weight, starts and ends on a multiple of 16 bytes
+  bool aligned = true;           // every row of x, and of a dense weight, starts and ends on a multiple of 16 bytes
   bool constant_weight = false;  // or a next_weight is given, which has the same plan
 };
 

@@ -8,11 +8,13 @@
 namespace samebits {
 namespace {
 
-// All but the weights.
+// All but the weights. Packed ones do not hold their row count, so it is then read from `out`.
 LinearParams checked_operands(Call& call, const Tensor& out, const Tensor& x, const OptionalTensor& bias,
-                              int64_t outputs) {
+                              std::optional<int64_t> weight_rows) {
+  const auto& result = call.output("out", out).dtype(x.dtype).min_rank(1);
+  const int64_t outputs = weight_rows.value_or(out.size(-1));
   call.input("bias", bias).dtype(x.dtype).shape({outputs}).dense_rows();
-  call.output("out", out).dtype(x.dtype).shape(Shape(x).without_last().with_last(outputs)).dense_rows();
+  result.shape(Shape(x).without_last().with_last(outputs)).dense_rows();
   LinearParams p{};
   p.dtype = x.dtype;
   p.out = rows_of(out);
@@ -100,8 +102,7 @@ void quantized_linear(const Context& context, const Tensor& out, const Tensor& x
                       const std::optional<std::string>& schedule) {
   Call call("quantized_linear", context, "x", x);
   call.input("x", x).dtype({DType::kFloat16, DType::kBFloat16}).min_rank(1).dense_rows();
-  call.require(out.rank > 0, "out needs at least 1 dimension, got 0");
-  LinearParams p = checked_operands(call, out, x, bias, out.size(-1));
+  LinearParams p = checked_operands(call, out, x, bias, std::nullopt);
   p.format = codes.dtype == DType::kFloat8E4M3 ? WeightFormat::kFloat8 : WeightFormat::kInt4;
   p.packed = checked_packing(call, p, codes, scales);
   p.constant_weight = constant_weight;

@@ -199,8 +199,8 @@ def _quantized_calls(inputs: Inputs, facts: DeviceFacts) -> Iterator[Call]:
         if facts.sm:
             yield call(3, 41, 2056, "misaligned", scheme=next(schemes), kernel="few_rows")
             for place, (height, breadth) in enumerate(product((8, 16, 32), (16, 32, 64))):
-                tile = {"kernel": "few_rows", "height": height, "breadth": breadth, "place": place}
-                yield call(height + 5 - 8 * (place % 2), 141, 2120, scheme=next(schemes), **tile)
+                few = partial(call, kernel="few_rows", height=height, breadth=breadth, place=place)
+                yield few(height + 5 - 8 * (place % 2), 141, 2120, scheme=next(schemes))
             yield call(20, 141, 1096, "batched", scheme=next(schemes), kernel="many_rows")
             yield call(150, 141, 1096, scheme=next(schemes), kernel="many_rows", height=128)
             yield call(20, 25401, 72, scheme=next(schemes), kernel="wgmma")  # a block takes several tiles

@@ -179,8 +179,8 @@ def fused_optimizer(model):
 
 
 def test_a_fused_step_during_a_call_is_an_error_for_its_own_model(device):
-    model = tiny_model().to(device)
-    decoder, own, other = Decoder.from_transformers(model), fused_optimizer(model), fused_optimizer(tiny_model())
+    model, bystander = tiny_model().to(device), tiny_model().to(device)
+    decoder, own, other = Decoder.from_transformers(model), fused_optimizer(model), fused_optimizer(bystander)
     with ThreadPoolExecutor(1) as pool:
         want = decoder.generate([PROMPT], 3)
         assert decoder.generate([PROMPT], 3, on_token=lambda *_: pool.submit(other.step).result()) == want

@@ -51,7 +51,7 @@ def require(holds: Tensor, problem: str) -> None:
     """Waits for the device where it may. In a graph, the check is an assertion that runs on the device."""
     message = f"samebits attention {problem}; {ADVICE}"
     if torch.compiler.is_compiling() or (holds.is_cuda and torch.cuda.is_current_stream_capturing()):
-        torch._assert_async(holds, message)
+        torch._assert_async(holds, message[:254])  # CUDA takes no longer one
     elif not holds:
         raise ValueError(message)
 

@@ -31,20 +31,20 @@ class Draw:
         self.rng = random.Random(seed)
 
     def integer(self, name, least, most):
-        return self._data.draw(st.integers(least, most), name)
+        return self._data.draw(st.integers(least, most), label=name)
 
     def choice(self, name, *values):
-        return self._data.draw(st.sampled_from(values), name)
+        return self._data.draw(st.sampled_from(values), label=name)
 
     def flag(self, name):
-        return self._data.draw(st.booleans(), name)
+        return self._data.draw(st.booleans(), label=name)
 
     def size(self, name, least, most):
         """Small, beside a power of two, or anywhere."""
         most = max(least, most)
         edges = [size for bit in range(21) for size in (2**bit - 1, 2**bit, 2**bit + 1) if least <= size <= most]
         kinds = [st.integers(least, min(least + 8, most)), st.sampled_from(edges or [least]), st.integers(least, most)]
-        return self._data.draw(st.one_of(*kinds, st.integers((least + most) // 2, most)), name)
+        return self._data.draw(st.one_of(*kinds, st.integers((least + most) // 2, most)), label=name)
 
     def dtype(self):
         return self.choice("dtype", torch.bfloat16, torch.float16, torch.float32)

@@ -35,10 +35,22 @@ py::str repr_from_properties(const py::object& self) {
   return py::str("{}({})").format(type.attr("__name__"), py::str(", ").attr("join")(fields));
 }
 
+// Each `most` is far above any card's, and low enough that no planner's arithmetic overflows.
+template <class Number>
+void require_fact(const char* name, Number value, Number least, Number most) {
+  if (value >= least && value <= most) return;
+  throw py::value_error(py::str("DeviceFacts: {} needs to be from {} to {}, got {}").format(name, least, most, value));
+}
+
 void bind_device(py::module_& module) {
   py::class_<DeviceFacts>(module, "DeviceFacts", "All that a planner knows about a device. The defaults are an H100's.")
       .def(py::init([](int sm, int sm_count, int64_t shared_bytes, int64_t l2_bytes, double bytes_per_second,
                        MaybeText architectures, const std::string& name) {
+             require_fact("sm", sm, 0, 1000);
+             require_fact("sm_count", sm_count, 0, 4096);
+             require_fact<int64_t>("shared_bytes", shared_bytes, 0, 1 << 24);
+             require_fact<int64_t>("l2_bytes", l2_bytes, 0, int64_t{1} << 40);
+             require_fact("bytes_per_second", bytes_per_second, 1.0, 1e18);
              const std::string own = std::to_string(sm / 10) + "." + std::to_string(sm % 10);
              return DeviceFacts{
                  name, sm, sm_count, shared_bytes, l2_bytes, bytes_per_second, architectures.value_or(own)};
@@ -111,7 +123,7 @@ void bind_mla(py::module_& module) {
 LinearProblem linear_problem(int64_t rows, int64_t outputs, int64_t inputs, const std::string& dtype,
                              MaybeText quantize, bool aligned, bool constant_weight) {
   if (quantize && *quantize != "int4" && *quantize != "float8")
-    throw py::value_error("plan_linear: quantize needs to be int4 or float8, got " + *quantize);
+    throw py::value_error("quantize needs to be int4 or float8, got " + *quantize);
   const WeightFormat format = !quantize             ? WeightFormat::kDense
                               : *quantize == "int4" ? WeightFormat::kInt4
                                                     : WeightFormat::kFloat8;
@@ -119,7 +131,9 @@ LinearProblem linear_problem(int64_t rows, int64_t outputs, int64_t inputs, cons
 }
 
 void bind_linear(py::module_& module) {
-  py::class_<LinearProblem>(module, "LinearProblem").def(py::init(&linear_problem));
+  py::class_<LinearProblem>(module, "LinearProblem")
+      .def(py::init(&linear_problem), "rows"_a, "outputs"_a, "inputs"_a, "dtype"_a, "quantize"_a, "aligned"_a,
+           "constant_weight"_a);
   py::class_<LinearPlan>(module, "LinearPlan", "How linear would run a call, and what it would cost.")
       .def_readonly("kernel", &LinearPlan::kernel)
       .def_readonly("schedule", &LinearPlan::schedule)

@@ -10,6 +10,7 @@ namespace samebits {
 namespace {
 
 constexpr int kOldestSm = 80, kHopperSharedBytes = 227 << 10;
+constexpr int kLeastSharedBytes = 99 << 10;  // what SM86, SM89 and SM120 allow a block; every kernel runs in it
 
 Target describe(DeviceFacts facts) {
   const DeviceCode code = device_code(facts);
@@ -83,7 +84,12 @@ DeviceCode device_code(const DeviceFacts& facts) {
 }
 
 std::string why_unsupported(const DeviceFacts& facts) {
-  if (!facts.is_cuda() || (facts.sm >= kOldestSm && device_code(facts).sm != 0)) return {};
+  if (!facts.is_cuda()) return {};
+  if (facts.sm >= kOldestSm && device_code(facts).sm != 0) {
+    if (facts.sm_count >= 1 && facts.shared_bytes >= kLeastSharedBytes) return {};
+    return join_text("the device needs 1 or more SMs with ", kLeastSharedBytes, " bytes of shared memory a block, got ",
+                     facts.sm_count, " with ", facts.shared_bytes);
+  }
   const std::string device = join_text(facts.name, " is SM", facts.sm, ", and this build is for ", facts.architectures);
   if (facts.sm < kOldestSm) return join_text(device, "; samebits needs SM", kOldestSm, " or later");
   return join_text(device, "; reinstall with TORCH_CUDA_ARCH_LIST=", facts.sm / 10, ".", facts.sm % 10);

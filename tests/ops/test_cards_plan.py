@@ -1,4 +1,4 @@
-"""The three planners on each generation of GPU, with its own shared memory, and under each kind of build."""
+"""The planners on each generation of GPU, with its own shared memory, and under each kind of build."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cards import GPUS, H100, T4, changed
-from samebits import plan_attention, plan_candidate_head, plan_mla_attention
+from samebits import DeviceFacts, linear_schedules, plan_attention, plan_candidate_head, plan_linear, plan_mla_attention
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 SIZES = [(1, 1), (1, 8), (3, 300), (64, 1), (64, 5), (4096, 1), (1, 4096)]  # batch and rows
@@ -25,9 +25,12 @@ def built_for(facts, build):
 def refusals(facts):
     plans = [plan_attention(1, 1, 32, 8, 128, 4096, device=facts), plan_mla_attention(1, 1, 16, 4096, device=facts)]
     assert [(plan.supported, plan.estimated_us) for plan in plans] == [(False, math.inf)] * 2
-    with pytest.raises(RuntimeError, match="plan_candidate_head") as refused:
-        plan_candidate_head(1, *LLAMA_HEAD, device=facts)
-    return [*(plan.reason for plan in plans), str(refused.value)]
+    reasons = [plan.reason for plan in plans]
+    for planner, sizes in ((plan_candidate_head, LLAMA_HEAD), (plan_linear, (64, 64)), (linear_schedules, (64, 64))):
+        with pytest.raises(RuntimeError, match=f"^{planner.__name__}: ") as refused:
+            planner(1, *sizes, device=facts)
+        reasons.append(str(refused.value))
+    return reasons
 
 
 def test_every_generation_has_a_card():
@@ -54,6 +57,37 @@ def test_a_wrong_architecture_names_the_device_and_the_build(facts, build, advic
 def test_too_little_shared_memory_is_refused():
     for reason in refusals(changed(GPUS["L4"], shared_bytes=T4.shared_bytes)):
         assert f"bytes of shared memory a block, got 58 with {T4.shared_bytes}" in reason
+
+
+def test_a_card_without_sms_is_refused():
+    for reason in refusals(changed(H100, sm_count=0)):
+        assert "the device needs 1 or more SMs" in reason
+
+
+@pytest.mark.parametrize("name", ["sm", "sm_count", "shared_bytes", "l2_bytes", "bytes_per_second"])
+def test_a_negative_fact_is_refused(name):
+    with pytest.raises(ValueError, match=f"DeviceFacts: {name} needs to be from"):
+        DeviceFacts(**{name: -1})
+
+
+@pytest.mark.parametrize("rate", [0, math.nan, math.inf])
+def test_the_memory_needs_a_finite_rate(rate):
+    with pytest.raises(ValueError, match="DeviceFacts: bytes_per_second needs to be from"):
+        DeviceFacts(bytes_per_second=rate)
+
+
+@pytest.mark.parametrize("sm", [80, 90])
+def test_the_extreme_cards_are_planned_for(sm):
+    for sm_count, shared, l2, rows in itertools.product(
+        (1, 3, 4096), (99 << 10, 227 << 10, 1 << 24), (0, 1 << 40), (1, 300)
+    ):
+        facts = DeviceFacts(sm=sm, sm_count=sm_count, shared_bytes=shared, l2_bytes=l2)
+        products = [plan_linear(rows, 4096, 4096, quantize=form, device=facts) for form in (None, "int4", "float8")]
+        assert all(plan.split <= sm_count for plan in products)
+        attention = plan_attention(1, rows, 32, 8, 128, 4096, device=facts)
+        latent = plan_mla_attention(1, rows, 16, 4096, device=facts)
+        assert all(0 < plan.estimated_us < math.inf for plan in (*products, attention, latent)), facts
+        assert plan_candidate_head(rows, *LLAMA_HEAD, device=facts).workspace_bytes > 0
 
 
 @each_gpu

@@ -212,14 +212,6 @@ const char* kernel_name(const AttentionProblem& problem, const DeviceFacts& fact
   return problem.dtype == DType::kFloat32 ? "fma" : "mma";
 }
 
-std::string why_invalid_device(const DeviceFacts& facts) {
-  if (facts.is_cuda() && facts.sm >= 80 && (facts.sm_count < 1 || facts.shared_bytes < kAttentionSharedBytes)) {
-    return join_text("the device needs 1 or more SMs with ", kAttentionSharedBytes,
-                     " bytes of shared memory a block, got ", facts.sm_count, " with ", facts.shared_bytes);
-  }
-  return why_unsupported(facts);
-}
-
 }  // namespace
 
 int keys_before(const AttentionOptions& options) {
@@ -237,7 +229,7 @@ std::optional<Schedule> schedule_named(const std::string& name) {
 }
 
 std::string why_invalid_attention(const AttentionProblem& problem, const DeviceFacts& facts) {
-  std::string why = why_invalid_device(facts);
+  std::string why = why_unsupported(facts);
   if (why.empty()) why = why_invalid_shape(problem);
   return why.empty() ? why_invalid_options(problem) : why;
 }

@@ -77,10 +77,6 @@ HeadPlanner::HeadPlanner(const char* op, const CandidateHeadProblem& problem, co
   const int least = candidates_ + kMinSpare;
   rows_per_pass_ = kLastBucket;
   while (rows_per_pass_ > kFirstBucket && !fits(rows_per_pass_, least, kLeastPipeline)) rows_per_pass_ /= 2;
-  if (facts.is_cuda() && (facts.sm_count < 1 || facts.shared_bytes < kHeadSharedBytes)) {
-    throw Error(join_text(op, ": the device needs 1 or more SMs with ", kHeadSharedBytes,
-                          " bytes of shared memory a block, got ", facts.sm_count, " with ", facts.shared_bytes));
-  }
 }
 
 int HeadPlanner::last_bucket() const { return lesser(bucket_of(p_.max_rows), rows_per_pass_); }

@@ -34,9 +34,9 @@ LinearChoice choose(const char* op, const LinearProblem& problem, const DeviceFa
   return result;
 }
 
-LinearProblem checked(LinearProblem problem, const DeviceFacts& facts) {
-  const auto require = [](bool condition, const auto&... parts) {
-    if (!condition) throw Error(join_text("plan_linear: ", parts...));
+LinearProblem checked(const char* op, LinearProblem problem, const DeviceFacts& facts) {
+  const auto require = [op](bool condition, const auto&... parts) {
+    if (!condition) throw Error(join_text(op, ": ", parts...));
   };
   require(why_unsupported(facts).empty(), why_unsupported(facts));
   for (const auto& [name, size] :
@@ -66,7 +66,7 @@ LinearChoice choose_linear(const char* op, const LinearProblem& problem, const D
 
 LinearPlan plan_linear(const LinearProblem& given, const DeviceFacts& facts,
                        const std::optional<std::string>& schedule) {
-  const LinearProblem problem = checked(given, facts);
+  const LinearProblem problem = checked("plan_linear", given, facts);
   const LinearChoice choice = choose("plan_linear", problem, facts, schedule);
   LinearPlan plan = describe_choice(problem, facts, choice);
   plan.flops = 2.0 * problem.rows * problem.outputs * problem.inputs;
@@ -77,7 +77,7 @@ LinearPlan plan_linear(const LinearProblem& given, const DeviceFacts& facts,
 }
 
 std::vector<std::string> linear_schedules(const LinearProblem& given, const DeviceFacts& facts) {
-  const LinearProblem problem = checked(given, facts);
+  const LinearProblem problem = checked("linear_schedules", given, facts);
   std::vector<std::string> names;
   for (const LinearChoice& choice : linear_choices(problem, facts))
     names.push_back(describe_choice(problem, facts, choice).schedule);

@@ -75,6 +75,7 @@ template <int... kRows>
 void add_wgmma(std::vector<LinearChoice>& choices, const LinearProblem& problem, const DeviceFacts& facts,
                std::integer_sequence<int, kRows...>) {
   for (const ClusterShape cluster : kClusterShapes) {
+    if (cluster.row_blocks * cluster.output_blocks * cluster.split > facts.sm_count) continue;
     int row_tiles = 0;
     for (const int rows : {kRows...}) {
       // A taller tile is of use only if fewer of them cover the rows.

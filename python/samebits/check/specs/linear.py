@@ -123,7 +123,7 @@ def _plans(rows: int, outputs: int, width: int, **problem: Any) -> list[LinearPl
 @cache
 def _tile_heights(form: WeightFormat | None) -> list[int]:
     """Of the wgmma kernel's instances. They are an H100's on every device, so that calls have the same names."""
-    hopper = DeviceFacts(architectures="9.0")
+    hopper = DeviceFacts()
     plans = (plan for rows in range(8, 257, 8) for plan in _plans(rows, 8, 8, quantize=form, device=hopper))
     return sorted({plan.tile_rows for plan in plans if plan.kernel == "wgmma"})
 

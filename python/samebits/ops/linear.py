@@ -62,6 +62,8 @@ def linear(
             while memory would be idle. It changes no result, and is ignored if either matrix is quantised.
         schedule: forces one of `linear_schedules`. It changes no bit.
     """
+    if not isinstance(x, Tensor):
+        raise TypeError(f"linear: x needs to be a tensor, got {type(x).__name__}")
     if mode != "fixed" and (schedule is not None or isinstance(weight, QuantizedWeight)):
         raise ValueError(f"linear: a schedule or a QuantizedWeight needs mode='fixed', got {mode!r}")
     if isinstance(weight, QuantizedWeight):
@@ -134,7 +136,7 @@ def plan_linear(
         quantize: the format of a `QuantizedWeight`, or `None` for a plain matrix.
         aligned: whether every row of `x`, and of a 16-bit weight, starts on a multiple of 16 bytes.
         constant_weight: as `linear` takes it. A `next_weight` leads to the same plan.
-        schedule: gives that schedule's plan, in place of the one with the least estimated time.
+        schedule: gives that schedule's plan, in place of the planner's choice.
     """
     problem = _host.LinearProblem(rows, outputs, inputs, dtype_name(dtype), quantize, aligned, constant_weight)
     return _host.plan_linear(problem, device_facts(device), schedule)

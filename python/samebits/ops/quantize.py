@@ -16,24 +16,29 @@ from samebits.ops.quantized_weight import (
     QuantizedWeight,
     ScalePer,
     WeightFormat,
+    checked_group_size,
     checked_matrix,
     float8_group_size,
     from_bands,
-    require_group_size,
 )
 
 _LARGEST_FLOAT8 = 448
 
 
 def quantize(
-    weight: Tensor, format: WeightFormat, group_size: int = 64, zero_points: bool = True, scale_per: ScalePer = "block"
+    weight: Tensor,
+    format: WeightFormat,
+    group_size: int | None = None,
+    zero_points: bool | None = None,
+    scale_per: ScalePer | None = None,
 ) -> QuantizedWeight:
     """Rounds a float16 or bfloat16 `weight [N, K]` to `"int4"` or `"float8"` (e4m3), on its own device.
 
     Args:
-        group_size: in int4, the consecutive inputs of one output that share a scale: 32, 64 or 128.
-        zero_points: in int4, whether each group has its own code for zero. Without them, that code is 8.
-        scale_per: in float8, what shares a scale: a `"block"` of 128 x 128, an `"output"`, or the `"tensor"`.
+        group_size: in int4, the consecutive inputs of one output that share a scale: 32, 64 (the default) or 128.
+        zero_points: in int4, whether each group has its own code for zero, as by default. If not, that code is 8.
+        scale_per: in float8, what shares a scale: a `"block"` of 128 x 128 (the default), an `"output"`, or the
+            `"tensor"`.
     """
     shape = checked_matrix("quantize", "weight", weight, WEIGHT_DTYPES)
     if format not in WEIGHT_FORMATS:
@@ -47,17 +52,21 @@ def quantize(
         return values
 
     if format == "int4":
-        require_group_size("quantize", group_size)
-        if scale_per != "block":
+        size = checked_group_size("quantize", 64 if group_size is None else group_size)
+        if zero_points not in (None, True, False):
+            raise ValueError(f"quantize: zero_points needs to be True or False, got {zero_points!r}")
+        has_zero_points = zero_points is None or zero_points
+        if scale_per is not None:
             raise ValueError("quantize: scale_per is for float8; int4 takes group_size")
         return from_bands(
-            "quantize", lambda rows: _to_int4(finite(rows), group_size, zero_points, weight.dtype), shape, weight.dtype,
-            group_size=group_size,
+            "quantize", lambda rows: _to_int4(finite(rows), size, has_zero_points, weight.dtype), shape, weight.dtype,
+            group_size=size,
         )  # fmt: skip
 
+    scale_per = "block" if scale_per is None else scale_per
     if scale_per not in get_args(ScalePer):
         raise ValueError(f"quantize: scale_per needs to be 'block', 'output' or 'tensor', got {scale_per!r}")
-    if group_size != 64 or not zero_points:
+    if group_size is not None or zero_points is not None:
         raise ValueError("quantize: group_size and zero_points are for int4; float8 takes scale_per")
     overall = None
     if scale_per == "tensor" and weight.numel():

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any, Literal, get_args
 
 import torch
@@ -48,7 +49,7 @@ class QuantizedWeight:
             zero_points: integers from 0 to 15, in the shape of the scales. `None` is 8 everywhere.
         """
         op = "QuantizedWeight.from_int4"
-        require_group_size(op, group_size)
+        group_size = checked_group_size(op, group_size)
         outputs, inputs = checked_matrix(op, "codes", codes, _INTEGERS)
         of_groups = [(outputs, count_of(inputs, group_size))]
         _require_scales(op, scales, WEIGHT_DTYPES, of_groups, codes.device)
@@ -79,7 +80,7 @@ class QuantizedWeight:
         op = "QuantizedWeight.from_float8"
         outputs, inputs = checked_matrix(op, "codes", codes, (FLOAT8,))
         if dtype not in WEIGHT_DTYPES:
-            raise ValueError(f"{op}: dtype needs to be float16 or bfloat16, got {dtype_name(dtype)}")
+            raise ValueError(f"{op}: dtype needs to be torch.float16 or torch.bfloat16, got {dtype!r}")
         meanings: dict[tuple[int, ...], ScalePer] = {
             (outputs,): "output", (outputs, 1): "output", (): "tensor", (1,): "tensor",
             (count_of(outputs, BLOCK), count_of(inputs, BLOCK)): "block",
@@ -121,6 +122,8 @@ class QuantizedWeight:
 
     def to(self, device: torch.device | str | int) -> "QuantizedWeight":
         """The same matrix on a device. Every device has the same layout, so this is a plain copy, or none."""
+        if isinstance(device, torch.dtype):
+            raise TypeError(f"QuantizedWeight.to takes a device. For {device}, quantise a matrix of that dtype")
         device = torch.device(device)
         return replace(self, codes=self.codes.to(device), scales=self.scales.to(device))
 
@@ -170,9 +173,11 @@ def float8_group_size(scale_per: ScalePer, inputs: int) -> int:
     return BLOCK if scale_per == "block" else max(count_of(inputs, CHUNK), 1) * CHUNK
 
 
-def require_group_size(op: str, group_size: int) -> None:
-    if not isinstance(group_size, int) or group_size not in GROUP_SIZES:
+def checked_group_size(op: str, group_size: int) -> int:
+    """As a plain `int`, which is all that `torch.load` trusts."""
+    if not isinstance(group_size, Integral) or group_size not in GROUP_SIZES:
         raise ValueError(f"{op}: group_size needs to be 32, 64 or 128, got {group_size!r}")
+    return int(group_size)
 
 
 def checked_matrix(op: str, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> tuple[int, int]:

@@ -5,6 +5,7 @@ import itertools
 import pickle
 import re
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -192,6 +193,12 @@ def test_copies_and_files(device, scheme, tmp_path):
         assert_same_weight(other, weight)
 
 
+def test_a_group_size_from_numpy_is_saved_as_a_number(tmp_path):
+    dense = halves(3, 100)
+    torch.save(quantize(dense, "int4", np.int64(32)), tmp_path / "w.pt")
+    assert_same_weight(torch.load(tmp_path / "w.pt", weights_only=True), quantize(dense, "int4", 32))
+
+
 @each([INT4[0], *FLOAT8S])
 @pytest.mark.parametrize("value", [NAN, INF, -INF])
 def test_a_weight_that_is_not_finite_is_refused(device, scheme, value, monkeypatch):
@@ -227,8 +234,10 @@ REFUSALS = {
     "weight needs shape [N, K], got [2]": lambda: quantize(halves(2), "int4"),
     "format needs to be 'int4' or 'float8', got 'int8'": lambda: quantize(halves(2, 2), "int8"),
     "group_size needs to be 32, 64 or 128, got 16": lambda: quantize(halves(2, 2), "int4", 16),
-    "scale_per is for float8": lambda: quantize(halves(2, 2), "int4", scale_per="output"),
-    "group_size and zero_points are for int4": lambda: quantize(halves(2, 2), "float8", 128),
+    "zero_points needs to be True or False, got 'no'": lambda: quantize(halves(2, 2), "int4", zero_points="no"),
+    "scale_per is for float8": lambda: quantize(halves(2, 2), "int4", scale_per="block"),
+    "group_size and zero_points are for int4": lambda: quantize(halves(2, 2), "float8", 64),
+    "are for int4; float8 takes scale_per": lambda: quantize(halves(2, 2), "float8", zero_points=True),
     "scale_per needs to be 'block', 'output' or": lambda: quantize(halves(2, 2), "float8", scale_per="row"),
     "group_size needs to be 32, 64 or 128, got 32.0": lambda: int4(group_size=32.0),
     "codes needs values from 0 to 15, got -8": lambda: int4(codes=torch.full((2, 40), -8, dtype=torch.int8)),
@@ -247,7 +256,9 @@ REFUSALS = {
     "scales needs shape [2] or [2, 1] or [] or [1] or [1, 1], got [3]": lambda: float8(scales=torch.ones(3)),
     "from_float8: scales needs to be finite": lambda: float8(scales=torch.tensor([1, INF])),
     "from_float8: a code times its scale overflows float16": lambda: float8(scales=torch.tensor(147.0)),
-    "dtype needs to be float16 or bfloat16, got float32": lambda: float8(dtype=torch.float32),
+    "dtype needs to be torch.float16 or torch.bfloat16, got torch.float32": lambda: float8(dtype=torch.float32),
+    "or torch.bfloat16, got 'bfloat16'": lambda: float8(dtype="bfloat16"),
+    "to takes a device. For torch.bfloat16, quantise": lambda: float8().to(torch.bfloat16),
 }
 
 

@@ -136,6 +136,8 @@ def test_refusals(device):
             linear(x, weight)
     with pytest.raises(RuntimeError, match=r"out needs shape \[2, 8\], got \[2, 9\]"):
         linear(halves(2, 60), weight, out=halves(2, 9))
+    with pytest.raises(TypeError, match="linear: x needs to be a tensor, got QuantizedWeight"):
+        linear(weight, halves(2, 60))
     for arguments in ({"weight": weight}, {"weight": weight.dequantize(), "schedule": "cpu"}):
         with pytest.raises(ValueError, match="needs mode='fixed', got 'gemm'"):
             linear(halves(2, 60), mode="gemm", **arguments)

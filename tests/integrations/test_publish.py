@@ -189,7 +189,11 @@ def test_only_a_table_whose_results_changed_is_rewritten(copy):
 
 @pytest.mark.slow
 def test_a_loss_reaches_the_table_the_readme_and_the_chart(copy):
-    record(copy, "linear", "outputs,inputs,rows,ours_us,default_us,cublas_us", "64,32,8,30,1,20", "64,32,1,8,9,10")
+    record(
+        copy, "linear", "seed,call,band,outputs,inputs,rows,ours_us,cublas_us,constant_us",
+        "0,0,few rows,64,32,1,8,10,7", "0,1,batch,64,32,20,40,20,20", "0,2,batch,64,32,90,10,20,20",
+        "0,3,prefill,64,32,300,9,10,9",
+    )  # fmt: skip
     status, problems = publish(copy, "--check")
     assert (status, written(copy)) == (1, set())
     changed = {"README.md", "docs/benchmarks.md", "docs/speed.svg"}
@@ -199,9 +203,9 @@ def test_a_loss_reaches_the_table_the_readme_and_the_chart(copy):
     assert publish(copy)[0] == 0
     assert written(copy) == changed
     assert publish(copy, "--check") == (0, "")
-    cells = "| 64 | 32 | 8.0 / 10.0 = 0.80 | 30.0 / 20.0 = 1.50 | 9.0 / 10.0 = 0.90 |"
-    assert cells in (copy / "docs" / "benchmarks.md").read_text("utf-8")
-    assert "| linear, 8 to 64 rows | cuBLAS | 1.50 | 0 of 1 |" in (copy / "README.md").read_text("utf-8")
+    assert "| 17 to 256 | 1.00 (2.00) | 1.00 (1.00) |" in (copy / "docs" / "benchmarks.md").read_text("utf-8")
+    summary = "| linear, 17 to 256 rows | cuBLAS, on drawn calls | 0.50 to 2.00 | 1 of 2 |"
+    assert summary in (copy / "README.md").read_text("utf-8")
 
 
 def test_a_missing_results_file_changes_no_page(copy):

@@ -167,6 +167,7 @@ def test_differences_in_torch_leave_the_status(monkeypatch, capsys, device):
     assert (status, rows) == (0, {"samebits": ["same"] * 3, "torch": ["DIFFERS", "same", "-"]})
 
 
+@pytest.mark.slow
 def test_torchs_ops_take_every_trial(device, capsys):
     ops = [op for op in PUBLIC_SPECS if "write" not in op and op not in ("kv_accept", "sample", "candidate_head")]
     status, tables, text = check(capsys, device, "--op", *ops, "--dtype", "bfloat16", "--against", "torch")

@@ -56,6 +56,7 @@ def test_the_plans_of_cards_with_less_shared_memory_have_the_same_bits(device, k
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@pytest.mark.slow
 def test_unaligned_rows_change_no_bit_on_the_cpu(spec, dtype, isa, monkeypatch):
     def shifted(tensor):
         return misaligned(tensor) if tensor.is_floating_point() and not tensor.is_meta else tensor

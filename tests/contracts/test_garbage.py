@@ -90,6 +90,7 @@ def check_call(device, spec, call):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])  # not the fixture: tensors are made on the CPU
+@pytest.mark.slow
 def test_garbage_stays_in_its_own_sequence_and_tensors(device, any_spec, dtype, monkeypatch):
     monkeypatch.delenv("SAMEBITS_CHECK", raising=False)
     for call in op_calls(any_spec, torch.device(device), dtype):

@@ -94,6 +94,7 @@ def test_the_largest_vocabulary_of_a_candidate_head(device):
     assert ids.tolist() == [[(1 << 20) - 1, 0, 1]]
 
 
+@pytest.mark.slow
 def test_65537_sequences_have_the_bits_of_a_few(device, spec):
     """No other size of an example is 7, so an axis of 7 is the batch."""
 

@@ -51,6 +51,7 @@ def compiler():
     counters.clear()
 
 
+@pytest.mark.slow
 def test_opcheck(device, spec):
     arguments = for_op(spec, spec.example(Inputs(device, torch.float16), SIZES[0]))
     arguments = tree_map_only(torch.Tensor, lambda t: torch.zeros_like(t, device=device) if t.is_meta else t, arguments)

@@ -103,6 +103,7 @@ def test_appending_to_each_kind_of_cache(device, dtype, placement, rows, new):
 
 
 @pytest.mark.parametrize("window_size", [(-1, -1), (0, 0), (4, -1), (-1, 0), (-1, 1), (70, 3), (900, 900)], ids=str)
+@pytest.mark.slow
 def test_windows_with_alibi_and_softcap(device, dtype, window_size):
     for causal, rows, alibi in itertools.product((False, True), (1, 6), (None, (HEADS,), (3, HEADS))):
         softcap = 2.0 if alibi == (HEADS,) else 0.0

@@ -47,6 +47,7 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.slow
 def test_padding_is_not_text(device, name):
     model = model_on(device)
     first = new_tokens(model, [PROMPT])[0][0]

@@ -19,6 +19,7 @@ def test_float32_logits_agree_with_transformers(device, family):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "mistral window"])
+@pytest.mark.slow
 def test_every_pass_size_has_the_bits_of_single_steps(device, dtype, family):
     decoder, ids = Decoder.from_transformers(tiny_model(family), device, dtype), random_ids(140)
     steps = decoder.logits(ids, 1)

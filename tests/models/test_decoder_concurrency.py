@@ -60,6 +60,7 @@ def test_calls_on_two_streams(cuda, new_decoder):
 
 
 @pytest.mark.parametrize("own_decoders", [False, True])
+@pytest.mark.slow
 def test_threads(device, new_decoder, own_decoders):
     """On a GPU, two of them use the default stream, and two have streams of their own."""
     lone, common, start = new_decoder(device), new_decoder(device), threading.Barrier(4)

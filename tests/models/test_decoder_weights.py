@@ -72,6 +72,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_shared_and_copied_weights_give_the_same_bits(device, dtype, family):
     model, ids = tiny_model(family).to(device, dtype), random_ids(70)
     shared, copied = (Decoder.from_transformers(model, copy=copies) for copies in (False, True))

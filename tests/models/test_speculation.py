@@ -77,6 +77,7 @@ def test_tokens_and_logprobs_are_the_ops_over_logits(target, settings):
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
+@pytest.mark.slow
 def test_every_drafter_and_batch_gives_the_same_text(target, smaller, settings):
     prompts, seeds = [random_ids(count) for count in (1, 300, 5, 2)] + [[3, 4, 5] * 9], [5, 6, 7, 8, 9]
     options = {"eos_token_ids": target.generate(prompts[2:3], 9, seed=7, **settings)[0].tokens[-1], **settings}

@@ -59,6 +59,7 @@ def floats_between(low, high):
     ("name", "low", "high", "most_ulps"),
     [("exp2", -126, 127.49, 1.0), ("tanh", -3e38, 3e38, 1.5), ("log2", 1, 3e38, 0.51)],
 )
+@pytest.mark.slow
 def test_worst_error(probe, name, low, high, most_ulps):
     def ulps(x):
         exact = getattr(torch, name)(x.double())
@@ -71,6 +72,7 @@ def test_worst_error(probe, name, low, high, most_ulps):
 
 
 @pytest.mark.parametrize("name", ["sin", "cos"])
+@pytest.mark.slow
 def test_worst_error_of_angles(probe, name):
     within_a_turn = torch.linspace(-1, 1, 4_000_001, dtype=torch.float64)
     turns = torch.cat([within_a_turn, within_a_turn * 12345678.9])

@@ -89,6 +89,7 @@ def test_verify_rows_across_tile_edges(device, dtype, position):
 
 @pytest.mark.parametrize("head_dim", [40, 64, 128])
 @pytest.mark.parametrize("options", [{}, {"window": 200}, {"lanes": 2}, {"causal": False}])
+@pytest.mark.slow
 def test_prefill(device, dtype, head_dim, options):
     case = random_case(dtype, [1200, 300], 300, (6, 2), head_dim, **options)
     check_accuracy(case)

@@ -98,6 +98,7 @@ def drawn_weight(form, outputs, inputs, dtype):
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, torch.float16], ids=str)
 @pytest.mark.parametrize("form", [(32, True), (64, False), (128, True), "block", "output"], ids=str)
+@pytest.mark.slow
 def test_quantised_weights_have_the_bits_of_their_matrix(form, dtype):
     shapes = [(1, 700, 1220), (2, 17, 33), (5, 70, 1025), (70, 81, 200), (1, 1, 1)]
     for rows, outputs, inputs in [*shapes, *((rows, 145, 1216) for rows in range(1, 10))]:

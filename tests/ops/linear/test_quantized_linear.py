@@ -182,6 +182,7 @@ def test_a_graph_needs_no_memory_for_the_weights(cuda, form):
 
 
 @pytest.mark.parametrize("form", [None, "int4", "float8"])
+@pytest.mark.slow
 def test_the_specs_calls_force_every_kernel_and_keep_their_names(form):
     """test_kernel_coverage.py shows this on an H100. Here it shows without one."""
     spec, hopper = PUBLIC_SPECS["quantized_linear" if form else "linear"], changed(H100, architectures="9.0")

@@ -61,6 +61,7 @@ DENSE_OPTIONS = {
 
 
 @pytest.mark.parametrize("name", DENSE_OPTIONS)
+@pytest.mark.slow
 def test_dense_options(device, dtype, name):
     check(dense_case(dtype, [2000, 386, 2, 0], 4, 6, **DENSE_OPTIONS[name]()))
 

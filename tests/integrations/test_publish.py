@@ -199,7 +199,6 @@ def test_a_loss_reaches_the_table_the_readme_and_the_chart(copy):
     changed = {"README.md", "docs/benchmarks.md", "docs/speed.svg"}
     assert all(f"{file} is out of date" in problems for file in changed)
 
-    pytest.importorskip("matplotlib")
     assert publish(copy)[0] == 0
     assert written(copy) == changed
     assert publish(copy, "--check") == (0, "")

@@ -101,6 +101,7 @@ def plan_attention(
     window_right: int | None,
     lanes: int | None,
     schedule: str | None,
+    value_dim: int | None,
     /,
 ) -> AttentionPlan: ...
 def plan_mla_attention(

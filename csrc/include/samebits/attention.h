@@ -21,7 +21,7 @@ struct AttentionOptions {
 };
 
 struct AttentionArgs {
-  Tensor out, q;  // [B, Hq, n, D]
+  Tensor out, q;  // [B, Hq, n, D], with the values' head size and with the keys'
   KvCache cache;
   OptionalTensor seq_lens;      // [B]: live keys, the new rows included; absent means the capacity
   OptionalTensor key_starts;    // [B]: the slot of position 0
@@ -55,6 +55,7 @@ struct AttentionProblem {
   bool tree = false;
   bool aligned = true;  // every row of q and of the caches starts and ends on a multiple of 16 bytes
   AttentionOptions options;
+  std::optional<int64_t> value_dim = {};  // the values' head size; absent means head_dim
 };
 
 struct AttentionPlan {

@@ -43,14 +43,15 @@ AttentionProblem problem_of(const AttentionArgs& args, const AttentionParams& p)
           args.q.size(2),
           args.q.size(1),
           p.cache.heads,
-          p.cache.head_dim,
+          p.cache.k.width,
           p.cache.capacity,
           p.dtype,
           p.cache.dtype,
           args.row_offsets.has_value(),
           args.parents.has_value(),
           p.aligned,
-          args.options};
+          args.options,
+          p.cache.v.width};
 }
 
 }  // namespace
@@ -59,19 +60,19 @@ void attention(const Context& context, const AttentionArgs& args) {
   const Tensor& q = args.q;
   Call call("attention", context, "q", q);
   call.input("q", q).floating().rank(4, "[B, heads, n, D]").dense_rows();
-  call.output("out", args.out).like(q);
 
   AttentionParams p{};
   p.dtype = q.dtype;
   p.sequences = check_sequences(call, "q", q, args.row_offsets);
   p.cache = check_cache(call, args.cache, CacheUse::kRead, p.sequences);
-  call.require(p.cache.head_dim == q.size(3), "k_cache needs q's head size ", q.size(3), ", got ", p.cache.head_dim);
+  call.require(p.cache.k.width == q.size(3), "k_cache needs q's head size ", q.size(3), ", got ", p.cache.k.width);
+  call.output("out", args.out).dtype(q.dtype).shape({q.size(0), q.size(1), q.size(2), p.cache.v.width}).dense_rows();
   call.input("parents", args.parents).index().shape({q.size(0), q.size(2)});
   p.aligned = rows_are_whole_pieces(q) && rows_are_whole_pieces(args.cache.k) && rows_are_whole_pieces(args.cache.v);
 
   const AttentionChoice choice = choose_attention_launch(problem_of(args, p), call.facts());
   call.require(choice.problem.empty(), choice.problem);
-  const double scale = args.scale.value_or(1 / std::sqrt(static_cast<double>(p.cache.head_dim)));
+  const double scale = args.scale.value_or(1 / std::sqrt(static_cast<double>(p.cache.k.width)));
   check_query_rows(call, {args.out, q, args.seq_lens, args.key_starts, args.row_offsets, args.sinks, args.lse}, scale,
                    args.options, p);
   check_score_options(call, args, scale, p);

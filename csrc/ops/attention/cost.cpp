@@ -39,9 +39,10 @@ void estimate_attention_cost(const AttentionProblem& p, const DeviceFacts& facts
                              AttentionPlan& plan) {
   const double batch = p.batch, rows = p.ragged ? p.rows / std::max(batch, 1.0) : p.rows;
   const double keys_read = rows > 0 ? std::min<double>(p.keys, keys_before(p.options) + rows) : 0;
-  plan.flops = 4 * batch * p.q_heads * p.head_dim * visible_pairs(p.options, rows, p.keys);
+  const double columns = p.head_dim + value_dim_of(p);
+  plan.flops = 2 * batch * p.q_heads * columns * visible_pairs(p.options, rows, p.keys);
   plan.bytes_moved =
-      2 * batch * p.head_dim *
+      batch * columns *
       (keys_read * p.kv_heads * element_bytes(p.cache_dtype) + rows * p.q_heads * element_bytes(p.dtype));
   const double read_us = reading_us(plan.bytes_moved, facts);
   if (!facts.is_cuda()) {
@@ -51,8 +52,7 @@ void estimate_attention_cost(const AttentionProblem& p, const DeviceFacts& facts
   const bool prefill = launch.schedule == AttentionSchedule::kPrefill;
   const double rate = prefill ? kWgmmaRate : p.dtype == DType::kFloat32 ? kFmaRate : kMmaRate;
   const bool split = launch.pool.slots > 0;
-  const double tile_us =
-      (p.cache_dtype == DType::kFloat8E4M3 ? kFloat8TileUs : kTileUs) * head_bucket(static_cast<int>(p.head_dim)) / 128;
+  const double tile_us = (p.cache_dtype == DType::kFloat8E4M3 ? kFloat8TileUs : kTileUs) * head_bucket(p) / 128;
   const double walk_us = tile_us * keys_read / kKeyTile / (split ? launch.lanes : 1);
   plan.estimated_us = kLatencyUs + kLatencyPerRowUs * launch.row_tile +
                       std::max({read_us, plan.flops / (rate * facts.sm_count), walk_us});

@@ -25,6 +25,9 @@ std::string why_invalid_shape(const AttentionProblem& p) {
   if (p.head_dim < 1 || p.head_dim > kMaxHeadDim) {
     return join_text("q needs a head size from 1 to ", kMaxHeadDim, ", got ", p.head_dim);
   }
+  if (value_dim_of(p) < 1 || value_dim_of(p) > kMaxHeadDim) {
+    return join_text("v_cache needs a head size from 1 to ", kMaxHeadDim, ", got ", value_dim_of(p));
+  }
   if (p.kv_heads < 1 || p.q_heads < 1 || p.q_heads % p.kv_heads != 0) {
     return join_text("q needs a head count that is a multiple of k_cache's ", p.kv_heads, ", got ", p.q_heads);
   }
@@ -143,7 +146,7 @@ class Planner {
   int smallest_tile() const { return facts_.is_cuda() ? 8 : kCpuRowTile; }
 
   int tile_for(int64_t folded_rows) const {
-    const int largest = max_row_tile(head_bucket(static_cast<int>(p_.head_dim)), p_.dtype == DType::kFloat32);
+    const int largest = max_row_tile(head_bucket(p_), p_.dtype == DType::kFloat32);
     int tile = smallest_tile();
     while (tile < folded_rows && tile < largest) tile *= 2;
     return tile;
@@ -163,12 +166,7 @@ class Planner {
 
   PartialPool pool(int tile, int64_t slots) const {
     const int rows = clamp_to_int(p_.rows * group_, 1, tile);
-    return {nullptr,
-            static_cast<int>(slots),
-            static_cast<int>(p_.kv_heads),
-            lanes_,
-            rows,
-            head_bucket(static_cast<int>(p_.head_dim))};
+    return {nullptr, static_cast<int>(slots), static_cast<int>(p_.kv_heads), lanes_, rows, head_bucket(p_)};
   }
 
   int64_t slots_that_fit(int tile) const { return kWorkspaceLimit / pool(tile, 1).slot_bytes(); }
@@ -191,7 +189,7 @@ class Planner {
 
   bool can_prefill() const {
     return device_code(facts_).has_wgmma && p_.dtype != DType::kFloat32 && p_.cache_dtype == p_.dtype &&
-           p_.head_dim <= 128 && p_.aligned && !p_.tree;
+           head_bucket(p_) <= 128 && p_.aligned && !p_.tree;
   }
 
   // The prefill kernel never splits a unit, so it needs full tiles and enough of them to occupy the device.

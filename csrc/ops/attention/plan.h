@@ -21,6 +21,12 @@ AttentionChoice choose_attention_launch(const AttentionProblem& problem, const D
 // Why the device, the shapes or the options are unsupported, or an empty string.
 std::string why_invalid_attention(const AttentionProblem& problem, const DeviceFacts& facts);
 
+inline int64_t value_dim_of(const AttentionProblem& problem) { return problem.value_dim.value_or(problem.head_dim); }
+// head_bucket() of the larger of the two head sizes.
+inline int head_bucket(const AttentionProblem& problem) {
+  return head_bucket(static_cast<int>(greater(problem.head_dim, value_dim_of(problem))));
+}
+
 std::optional<AttentionSchedule> schedule_named(const std::string& name);
 
 // The fields of a plan that follow from its launch; or an unsupported plan, if `problem` is not empty.

@@ -32,9 +32,9 @@ KvWriteParams check_write(Call& call, const KvCache& cache, const Tensor& k, con
   KvWriteParams p{};
   p.sequences = check_sequences(call, "k", k, placement.row_offsets);
   p.cache = check_cache(call, cache, CacheUse::kWrite, placement.slots ? Shape::kAny : p.sequences);
-  new_keys.shape({Shape::kAny, p.cache.heads, Shape::kAny, p.cache.head_dim});
+  new_keys.shape({Shape::kAny, p.cache.heads, Shape::kAny, p.cache.k.width});
   if (p.cache.dtype != DType::kFloat8E4M3) new_keys.dtype(p.cache.dtype);
-  call.input("v", v).like(k);
+  call.input("v", v).dtype(k.dtype).shape({k.size(0), k.size(1), k.size(2), p.cache.v.width}).dense_rows();
   call.at_most("k's row count", row_count(k), kMaxPositions);
   p.batch = static_cast<int>(k.size(0));
   p.rows = call.at_most("k's rows per sequence", k.size(2), kMaxPositions);
@@ -66,6 +66,7 @@ void rope_kv_write(const Context& context, const Tensor& out, const KvCache& cac
   if (options.row_offsets) call.input("positions", positions).rank(2, "[1, total rows] with row_offsets");
   const KvPlacement placement{options.slots ? OptionalTensor{} : positions, options.slots, options.row_offsets};
   p.write = check_write(call, cache, k, v, placement);
+  call.at_most("v's head size", v.size(3), RopeKvWriteParams::kMaxHeadDim);
   call.input("q_weight", options.q_weight).dtype(q.dtype).shape({q.size(3)}).dense_rows();
   call.input("k_weight", options.k_weight).dtype(q.dtype).shape({q.size(3)}).dense_rows();
   check_norm_options(call, options.eps, options.weight_offset);

@@ -7,7 +7,7 @@ namespace {
 
 CacheSide check_side(Call& call, const char* scale_name, const Tensor& rows, const OptionalTensor& scale,
                      CacheUse use) {
-  CacheSide side{head_rows_of(rows), {}, false};
+  CacheSide side{head_rows_of(rows), {}, static_cast<int>(rows.size(3)), false};
   if (!scale) return side;
   call.require(rows.dtype == DType::kFloat8E4M3, scale_name, " needs a float8_e4m3fn cache, got a ", rows.dtype,
                " one");
@@ -66,14 +66,18 @@ CacheView check_cache(Call& call, const KvCache& cache, CacheUse use, int64_t se
       .rank(4, "[B or pages, Hkv, capacity or page_size, D]")
       .shape({cache.block_table ? Shape::kAny : sequences, Shape::kAny, Shape::kAny, Shape::kAny})
       .dense_rows();
-  declare("v_cache", cache.v).like(cache.k);
+  declare("v_cache", cache.v)
+      .dtype(cache.k.dtype)
+      .shape({cache.k.size(0), cache.k.size(1), cache.k.size(2), Shape::kAny})
+      .dense_rows();
+  call.at_most("k_cache's head size", cache.k.size(3), kMaxPositions);
+  call.at_most("v_cache's head size", cache.v.size(3), kMaxPositions);
 
   CacheView view = check_pool(call, cache.k.size(0), cache.k.size(2), cache.block_table, sequences);
   view.dtype = cache.k.dtype;
   view.k = check_side(call, "k_scale", cache.k, cache.k_scale, use);
   view.v = check_side(call, "v_scale", cache.v, cache.v_scale, use);
   view.heads = Divisor::of(call.at_most("k_cache's head count", cache.k.size(1), kMaxPositions));
-  view.head_dim = call.at_most("k_cache's head size", cache.k.size(3), kMaxPositions);
   return view;
 }
 

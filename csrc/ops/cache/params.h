@@ -25,6 +25,7 @@ struct PendingPlace {
 struct CacheSide {
   HeadRows rows;
   HeadRows scales;  // float; null means 1; a stride is 0 where the scale is shared
+  int width = 0;    // the head size
   bool token_scales = false;
 
   SAMEBITS_INLINE float* scale_address(Place place, int head) const {
@@ -41,8 +42,10 @@ struct CacheView {
   CacheSide k, v;
   Indices block_table;
   Divisor page_size, heads;
-  int pages, head_dim;
+  int pages;
   int capacity;  // slots per sequence
+
+  SAMEBITS_INLINE int widest() const { return greater(k.width, v.width); }
 
   // `slot` is below the capacity, or negative for nowhere. Nothing here uses the table's entry, so a kernel can look up
   // now and wait later.
@@ -116,7 +119,7 @@ struct KvAcceptParams {
       char* bytes = static_cast<char*>(side.rows.data);
       const char* source = bytes + side.rows.offset(from.page, head, from.offset) * element_bytes;
       char* target = bytes + side.rows.offset(to.page, head, to.offset) * element_bytes;
-      for (int i = first; i < cache.head_dim * element_bytes; i += step) target[i] = source[i];
+      for (int i = first; i < side.width * element_bytes; i += step) target[i] = source[i];
       if (side.token_scales && first == 0) *side.scale_address(to, head) = *side.scale_address(from, head);
     }
   }

@@ -73,7 +73,7 @@ void check_keys(Call& call, const MlaArgs& args, MlaParams& p) {
   } else {
     p.rows.cache = check_latent_pool(call, args.cache.kv, args.block_table, p.rows.sequences);
   }
-  p.rows.cache.head_dim = static_cast<int>(args.out.size(3));
+  p.rows.cache.v.width = static_cast<int>(args.out.size(3));
 }
 
 HeadRows check_query_scale(Call& call, const Tensor& q, const OptionalTensor& scale) {

@@ -96,7 +96,7 @@ struct MlaParams {
   KeySource sources[2];  // the second is the extra cache
   MlaLaunch launch;
 
-  SAMEBITS_INLINE int value_dim() const { return rows.cache.head_dim; }
+  SAMEBITS_INLINE int value_dim() const { return rows.cache.v.width; }
 };
 
 SAMEBITS_DECLARE_LAUNCHERS(MlaParams)

@@ -54,10 +54,11 @@ def attention(  # type: ignore[misc]  # the overloads only tell the result's typ
     workspace: Tensor | None = None,
     schedule: Schedule | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Attention of `q [B, Hq, n, D]` over a cache that already holds the `n` new keys. Returns `[B, Hq, n, D]`.
+    """Attention of `q [B, Hq, n, D]` over a cache that already holds the `n` new keys. Returns `[B, Hq, n, Dv]`.
 
     Args:
         k_cache, v_cache: `[B, Hkv, capacity, D]`, or `[pages, Hkv, page_size, D]` with `block_table [B, max_pages]`.
+            The values may have a head size `Dv` of their own.
         seq_lens: `[B]`, the live keys. Row `r` sees keys `0 .. seq_lens - n + r`. `None` is the whole capacity.
         scale: multiplies the dot products; `None` is `1 / sqrt(D)`.
         causal: if false, a row sees every live key, or up to `window_right` past its own.
@@ -79,7 +80,8 @@ def attention(  # type: ignore[misc]  # the overloads only tell the result's typ
         "attention", q=q, k_cache=k_cache, v_cache=v_cache, sinks=sinks, alibi_slopes=alibi_slopes,
         k_scale=k_scale, v_scale=v_scale, out=out, lse=lse,
     )  # fmt: skip
-    out = output_like(q, out)
+    if out is None:
+        out = q.new_empty(size=q.shape[:-1] + v_cache.shape[-1:])
     if return_lse:
         lse = lse_like(q, lse)
     ops.attention.default(
@@ -119,6 +121,7 @@ def plan_attention(
     head_dim: int,
     keys: int,
     *,
+    value_dim: int | None = None,
     dtype: torch.dtype = torch.bfloat16,
     cache_dtype: torch.dtype | None = None,
     causal: bool = True,
@@ -138,10 +141,11 @@ def plan_attention(
     Args:
         rows: query rows per sequence; with `ragged`, in all.
         keys: live keys per sequence. It changes only the cost figures.
+        value_dim: the values' head size; `None` is `head_dim`.
         ragged, tree: whether the call passes `row_offsets`, and `parents`.
         aligned: whether every row of `q` and of the caches starts and ends on a multiple of 16 bytes.
     """
     return _host.plan_attention(
         device_facts(device), batch, rows, q_heads, kv_heads, head_dim, keys, dtype_name(dtype),
-        dtype_name(cache_dtype or dtype), ragged, tree, aligned, causal, window, window_right, lanes, schedule,
+        dtype_name(cache_dtype or dtype), ragged, tree, aligned, causal, window, window_right, lanes, schedule, value_dim,
     )  # fmt: skip

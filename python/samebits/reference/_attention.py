@@ -39,7 +39,7 @@ def attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     heads, kv_heads, head_dim = q.shape[1], k_cache.shape[1], q.shape[3]
     sink = q.new_full((heads,), -math.inf, dtype=torch.float64) if sinks is None else sinks.double()
-    out, lse = torch.zeros_like(q), sink[:, None].expand(q.shape[:-1]).clone()
+    out, lse = q.new_zeros(*q.shape[:-1], v_cache.shape[3]), sink[:, None].expand(q.shape[:-1]).clone()
     for sequence, b, rows in sequences(q, row_offsets):
         keys = real_values(k_cache, k_scale, block_table, sequence)
         values = real_values(v_cache, v_scale, block_table, sequence)

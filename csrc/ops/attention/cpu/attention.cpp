@@ -37,7 +37,7 @@ class AttentionReader {
       : p_(job.p), s_(job.unit.sequence), keys_(job.keys), rows_(job.unit.count), kv_head_(job.kv_head), block_(block) {
     const auto parent_of = [&](int node) { return p_.parents.at(s_.batch, s_.first_row + node); };
     for (int r = 0; r < rows_; ++r) {
-      block.load_query(r, p_.dtype, p_.q, job.place(r), p_.cache.head_dim);
+      block.load_query(r, p_.dtype, p_.q, job.place(r), p_.cache.k.width);
       const uint64_t path = s_.tree ? path_mask(job.query(r), parent_of) : 0;
       const int depth = s_.tree ? __builtin_popcountll(path) - 1 : job.query(r);
       views_[r] = {visible_keys(p_, s_, depth, depth), path, s_.prefix() + depth,
@@ -79,13 +79,12 @@ class AttentionReader {
     const Span keys = block_.set_views(rows, [&](int r) { return within_tile(views_[r].keys, tile.position); });
     if (keys.size() <= 0) return;
     if (path != 0) locate_keys(tile, keys, path);
-    const Span columns{0, p_.cache.head_dim};
-    block_.score_keys(rows, {p_.cache.dtype, tile.k.rows, keys, tile.v.rows}, columns);
+    block_.score_keys(rows, {p_.cache.dtype, tile.k.rows, keys, tile.v.rows}, {0, p_.cache.k.width});
     block_.update_softmax(rows, [&](int r, int key, const Vec& dots) __attribute__((always_inline)) {
       const Vec scores = dots * load(tile.score_scales.of_key + key);
       return p_.score_cap == 0 && !p_.alibi_slopes ? scores : capped_and_biased(scores, views_[r], tile.position + key);
     });
-    block_.accumulate_values(rows, {p_.cache.dtype, tile.v.rows, keys, next_->k.rows}, columns,
+    block_.accumulate_values(rows, {p_.cache.dtype, tile.v.rows, keys, next_->k.rows}, {0, p_.cache.v.width},
                              p_.cache.v.token_scales ? &tile.value_scales : nullptr);
   }
 
@@ -141,7 +140,7 @@ class AttentionReader {
 
 template <Isa isa>
 void launch(Backend<isa> backend, const AttentionParams& p) {
-  run_units(backend.context, p, 2.0 * p.cache.head_dim,
+  run_units(backend.context, p, p.cache.k.width + p.cache.v.width,
             [&](int unit, int kv_head) { return AttentionJob{{p, read_unit(p, unit, kCpuRowTile), kv_head}}; });
 }
 

@@ -33,7 +33,7 @@ struct UnitRows {
       float sink = -INFINITY;
       if (p.sinks) sink = p.float_sinks ? *p.sinks.row<float>(0, at.head, 0) : widen(*p.sinks.row<T>(0, at.head, 0));
       float* lse = p.lse ? p.lse.row<float>(at.batch, at.head, at.row) : nullptr;
-      state.finish(p.out.row<T>(at.batch, at.head, at.row), lse, p.cache.head_dim, sink, p.cache.v.head_scale(kv_head));
+      state.finish(p.out.row<T>(at.batch, at.head, at.row), lse, p.cache.v.width, sink, p.cache.v.head_scale(kv_head));
     });
   }
 };
@@ -41,7 +41,7 @@ struct UnitRows {
 inline void clear_unowned_rows(const AttentionParams& p) {
   const UnownedRows unowned(p);
   SoftmaxRow empty;
-  empty.clear(p.cache.head_dim);
+  empty.clear(p.cache.v.width);
   for (int i = 0; i < unowned.count; ++i) {
     Unit unit{};
     unit.sequence.first_row = unowned.row(i);
@@ -53,7 +53,7 @@ inline void clear_unowned_rows(const AttentionParams& p) {
 template <class Job, class OnPartial>
 void run_chains(const Job& job, Span chains, OnPartial on_partial) {
   if (chains.size() == 0) return;
-  RowBlock block(job.unit.count, job.p.cache.head_dim);
+  RowBlock block(job.unit.count, job.p.cache.v.width);
   typename Job::Reader reader(job, block);
   reader.locate(job.walk(chains.begin));
   for (int chain = chains.begin; chain < chains.end; ++chain) {
@@ -68,7 +68,7 @@ void run_chains(const Job& job, Span chains, OnPartial on_partial) {
 
 template <class Job>
 void run_whole(const Job& job) {
-  const int width = job.p.cache.head_dim;
+  const int width = job.p.cache.v.width;
   SoftmaxRow totals[kCpuRowTile];
   for (int row = 0; row < job.unit.count; ++row) totals[row].clear(width);
   run_chains(job, {0, job.chains()}, [&](int, int row, const Partial& partial) { totals[row].fold(partial, width); });
@@ -80,7 +80,7 @@ void store_partials(const Job& job, int slot, Span chains) {
   const PartialPool& pool = job.p.launch.pool;
   run_chains(job, chains, [&](int chain, int row, const Partial& partial) {
     float* stored = pool.partial(slot, job.kv_head, chain, row);
-    std::memcpy(stored, partial.values, job.p.cache.head_dim * sizeof(float));
+    std::memcpy(stored, partial.values, job.p.cache.v.width * sizeof(float));
     stored[pool.columns] = partial.max;
     stored[pool.columns + 1] = partial.sum;
   });
@@ -90,10 +90,10 @@ template <class Job>
 void fold_partials(const Job& job, int slot, int row) {
   const PartialPool& pool = job.p.launch.pool;
   SoftmaxRow total;
-  total.clear(job.p.cache.head_dim);
+  total.clear(job.p.cache.v.width);
   for (int chain = 0; chain < job.chains(); ++chain) {
     const float* stored = pool.partial(slot, job.kv_head, chain, row);
-    total.fold({stored, stored[pool.columns], stored[pool.columns + 1]}, job.p.cache.head_dim);
+    total.fold({stored, stored[pool.columns], stored[pool.columns + 1]}, job.p.cache.v.width);
   }
   job.finish(row, total);
 }
@@ -112,7 +112,7 @@ void run_units(const Context& context, const AttentionParams& p, double work_per
     if (job.unit.count == 0) continue;
     const double cost = (job.unit.count + kElementWork) * work_per_key * kKeyTile * greater(job.tiles(), 1);
     work += cost * heads;
-    fold_work += kElementWork * heads * job.unit.count * job.chains() * p.cache.head_dim;
+    fold_work += kElementWork * heads * job.unit.count * job.chains() * p.cache.v.width;
     longest = greater(longest, cost);
     most_chains = greater(most_chains, job.chains());
     most_rows = greater(most_rows, job.unit.count);

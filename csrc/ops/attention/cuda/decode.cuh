@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(S::kThreads, 2)
 template <class T, class Stored, int kHeadBucket = 64, int kRowTile = 8>
 void launch_decode_instance(const Backend& backend, const AttentionParams& p) {
   if constexpr (kRowTile == 8 && kHeadBucket < kMaxHeadDim) {
-    if (p.cache.head_dim > kHeadBucket) return launch_decode_instance<T, Stored, 2 * kHeadBucket, 8>(backend, p);
+    if (p.cache.widest() > kHeadBucket) return launch_decode_instance<T, Stored, 2 * kHeadBucket, 8>(backend, p);
   }
   if constexpr (kRowTile < max_row_tile(kHeadBucket, sizeof(T) == 4)) {
     if (p.launch.row_tile > kRowTile) return launch_decode_instance<T, Stored, kHeadBucket, 2 * kRowTile>(backend, p);

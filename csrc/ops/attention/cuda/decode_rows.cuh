@@ -49,7 +49,7 @@ class DecodeRows {
     copy_pieces<T, ceil_div(kPieces, kThreadsPerRow)>(p_.aligned, [&](int i) {
       const int piece = i * kThreadsPerRow + threadIdx.x % kThreadsPerRow;
       return Piece{shared_address(shared_.q[row] + 16 * piece), source + 16 * piece,
-                   piece < kPieces ? piece_bytes(p_.cache.head_dim * sizeof(T), 16 * piece) : -1};
+                   piece < kPieces ? piece_bytes(p_.cache.k.width * sizeof(T), 16 * piece) : -1};
     });
     commit_copies();
     if (threadIdx.x % kThreadsPerRow != 0) return;

@@ -32,12 +32,12 @@ class OutputRow {
         normalize_(max, sum, sink(p, index.head), p.cache.v.head_scale(kv_head)) {}
 
   SAMEBITS_DEVICE void store(int column, float value) const {
-    if (column < p_.cache.head_dim) out_[column] = narrow<T>(normalize_(value));
+    if (column < p_.cache.v.width) out_[column] = narrow<T>(normalize_(value));
   }
   // For 16-bit types, an even `column` and an even head size.
   SAMEBITS_DEVICE void store_pair(int column, float even, float odd) const {
     if (reinterpret_cast<uintptr_t>(out_) % 4 != 0) return store(column, even), store(column + 1, odd);
-    if (column < p_.cache.head_dim)
+    if (column < p_.cache.v.width)
       *reinterpret_cast<uint32_t*>(out_ + column) = pack_pair<T>(normalize_(even), normalize_(odd));
   }
   // For 16-bit types and a whole warp: 32 columns that exist, from a row's pair in each of four fragments as mma()
@@ -87,7 +87,7 @@ SAMEBITS_DEVICE void clear_unowned_rows(const AttentionParams& p) {
   const int warps = blockDim.x / kWarp, heads = p.cache.heads * p.group;
   for (int i = block * warps + warp_id(); i < unowned.count * heads; i += blocks * warps) {
     const OutputRow<T> out(p, {0, i % heads, unowned.row(i / heads)}, 0, -INFINITY, 0);
-    for (int column = lane_id(); column < p.cache.head_dim; column += kWarp) out.store(column, 0);
+    for (int column = lane_id(); column < p.cache.v.width; column += kWarp) out.store(column, 0);
     if (lane_id() == 0) out.store_lse();
   }
 }

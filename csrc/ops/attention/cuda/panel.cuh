@@ -70,9 +70,10 @@ struct CacheMaps {
     const CacheView& cache = p.cache;
     CacheMaps maps{};
     const int box_keys = keys_per_box(cache);
-    const auto describe = [&](Side side, const HeadRows& rows) {
+    const auto describe = [&](Side side, const CacheSide& stored) {
+      const HeadRows& rows = stored.rows;
       constexpr int kBytes = sizeof(typename S::Stored);
-      return describe_rows(backend, maps.sides[side], rows.data, cache.head_dim * kBytes,
+      return describe_rows(backend, maps.sides[side], rows.data, stored.width * kBytes,
                            {{cache.page_size, rows.row_stride * kBytes},
                             {cache.heads, rows.head_stride * kBytes},
                             {cache.pages, rows.batch_stride * kBytes}},
@@ -80,7 +81,7 @@ struct CacheMaps {
     };
 
     const bool usable = p.aligned && box_keys * S::kSlabRowBytes >= 1024;
-    if (usable && describe(kKeys, cache.k.rows) && describe(kValues, cache.v.rows)) maps.box_keys = box_keys;
+    if (usable && describe(kKeys, cache.k) && describe(kValues, cache.v)) maps.box_keys = box_keys;
     return maps;
   }
 };

@@ -119,7 +119,7 @@ class PanelLoader {
 
   SAMEBITS_DEVICE void copy_by_pieces(uint32_t target, int panel, uint64_t policy) {
     const int piece = lane_id() % kPieces, offset = panel * S::kPanelRowBytes + piece * 16;
-    const int bytes = piece_bytes(p_.cache.head_dim * sizeof(Stored), offset);
+    const int bytes = piece_bytes(cache_.width * sizeof(Stored), offset);
     if (!p_.aligned) {
 #pragma unroll 1
       for (int key = lane_id() / kPieces; key < kKeyTile; key += kKeysPerCopy) {

@@ -90,7 +90,7 @@ class PrefillRows {
 #pragma unroll
       for (int piece = lane_id() % 4, i = 0; i < S::kHeadDim / 32; ++i, piece += 4) {
         copy_async<16>(shared_address(shared_.q[group_]) + S::offset_of(row_of(r) % kGroupRows, piece),
-                       index.in<T>(p_.q) + 8 * piece, 8 * piece >= p_.cache.head_dim);
+                       index.in<T>(p_.q) + 8 * piece, 8 * piece >= p_.cache.k.width);
       }
       const int query = index.row - sequence.first_row;
       keys_[r] = visible_keys(p_, sequence, query, query);

@@ -59,7 +59,7 @@ void launch_instance(const Backend& backend, const AttentionParams& p) {
 
 template <class T>
 void launch_for_head_size(const Backend& backend, const AttentionParams& p) {
-  p.cache.head_dim <= 64 ? launch_instance<T, 64>(backend, p) : launch_instance<T, 128>(backend, p);
+  p.cache.widest() <= 64 ? launch_instance<T, 64>(backend, p) : launch_instance<T, 128>(backend, p);
 }
 
 }  // namespace

@@ -13,10 +13,10 @@ template <class T>
 void write_row(const CacheView& cache, const CacheSide& side, Place place, int head, const T* source) {
   float scale = side.head_scale(head);
   if (side.token_scales) {
-    scale = *side.scale_address(place, head) = token_scale_for(largest_finite_magnitude(source, cache.head_dim));
+    scale = *side.scale_address(place, head) = token_scale_for(largest_finite_magnitude(source, side.width));
   }
   const int64_t offset = side.rows.offset(place.page, head, place.offset) * element_bytes(cache.dtype);
-  convert_row(static_cast<char*>(side.rows.data) + offset, cache.dtype, source, cache.head_dim, scale);
+  convert_row(static_cast<char*>(side.rows.data) + offset, cache.dtype, source, side.width, scale);
 }
 
 template <class T>
@@ -72,7 +72,7 @@ void turn_and_write_heads(const RopeKvWriteParams& p, Span heads) {
 template <Isa isa>
 void launch(Backend<isa> backend, const KvWriteParams& p) {
   with_element(p.dtype, [&](auto element) {
-    parallel_for(backend.context, p.cache.heads, kElementWork * p.batch * p.rows * p.cache.head_dim,
+    parallel_for(backend.context, p.cache.heads, kElementWork * p.batch * p.rows * p.cache.k.width,
                  [&](int64_t head) { write_head<decltype(element)>(p, static_cast<int>(head)); });
   });
 }
@@ -94,7 +94,7 @@ void launch(Backend<isa> backend, const RopeKvWriteParams& p) {
 
 template <Isa isa>
 void launch(Backend<isa> backend, const KvAcceptParams& p) {
-  parallel_for(backend.context, p.cache.heads, kElementWork * p.batch * p.path_length * p.cache.head_dim,
+  parallel_for(backend.context, p.cache.heads, kElementWork * p.batch * p.path_length * p.cache.k.width,
                [&](int64_t head) {
                  for (int sequence = 0; sequence < p.batch; ++sequence) {
                    p.move_path(p.cache.k, sequence, static_cast<int>(head), 0, 1);

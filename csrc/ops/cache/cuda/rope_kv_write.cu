@@ -61,10 +61,11 @@ __global__ void __launch_bounds__(kWarps* kWarp) rope_kv_write_kernel(const __gr
   __shared__ Columns<T> held[kWarps][kChunks * kWarp];
   __shared__ uint32_t sink;
   const CacheView& cache = p.write.cache;
-  const int q_heads = static_cast<int>(p.rope.heads), kv_heads = cache.heads, width = p.rope.head_dim;
+  const int q_heads = static_cast<int>(p.rope.heads), kv_heads = cache.heads;
   const int task = blockIdx.x * kWarps + warp_id(), token = task / (q_heads + 2 * kv_heads);
   const int index = task % (q_heads + 2 * kv_heads), batch = token / p.write.rows, row = token % p.write.rows;
   const bool is_q = index < q_heads, is_v = index >= q_heads + kv_heads;
+  const int width = is_v ? cache.v.width : p.rope.head_dim;
   const int head = is_q ? index : is_v ? index - q_heads - kv_heads : index - q_heads;
   const T* source = (is_q ? p.rope.x : is_v ? p.write.v : p.write.k).row<T>(batch, head, row);
   const T* weights = static_cast<const T*>(is_q ? p.q_weight : is_v ? nullptr : p.k_weight);

@@ -33,9 +33,9 @@ SAMEBITS_DEVICE void quantize_row(const CacheSide& side, Place place, int head, 
 template <class T>
 SAMEBITS_DEVICE void write_row(const CacheView& cache, const CacheSide& side, Place place, int head, const T* source) {
   if (cache.dtype == DType::kFloat8E4M3) {
-    quantize_row(side, place, head, source, cache.head_dim);
+    quantize_row(side, place, head, source, side.width);
   } else {
-    copy_row(side.rows.row<T>(place.page, head, place.offset), source, cache.head_dim);
+    copy_row(side.rows.row<T>(place.page, head, place.offset), source, side.width);
   }
 }
 

@@ -1,10 +1,14 @@
-"""The attention benchmark's inputs, and each kernel behind one calling convention.
+"""The attention benchmarks' kernels, ours and the peers', behind two calling conventions.
 
-A kernel is made for a shape, then called as `run(q, k, v)` with `q [B, n, Hq, D]` and caches `[tokens, Hkv, D]` in
-which the sequences lie end to end. It returns a tensor like `q`, or raises `NotImplementedError` when it is made.
+Each is made for one call's lengths, which is when a peer plans, and is then called as `run(q, k, v)`. It returns a
+tensor like `q`, or raises `NotImplementedError` when it is made.
+
+- Made for an `AttentionCall`, it takes `q [rows, Hq, D]` and caches `[pages, page size, Hkv, D]`.
+- Made for a `Shape`, it takes `q [B, n, Hq, D]` and caches `[tokens, Hkv, D]` in which the sequences lie end to end.
 """
 
-from collections.abc import Callable
+import importlib.metadata
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import accumulate
@@ -15,9 +19,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import samebits
+from drawn import AttentionCall, Request
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 PAGE = 64
+FLASH3_FORMS = ("unplanned", "planned", "one split")
+# What a peer raises for a call that it does not take, or for a module that it cannot build.
+REFUSALS = (RuntimeError, ValueError, OSError)
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,8 @@ class Shape:
     q_heads: int = 32
     kv_heads: int = 8
     head_dim: int = 128
+    value_dim: int | None = None
+    """`None` is `head_dim`. The peers take no other."""
 
     @property
     def batch(self) -> int:
@@ -36,8 +46,13 @@ class Shape:
     def uniform(self) -> bool:
         return len(set(self.lens)) == 1
 
+    @property
+    def call(self) -> AttentionCall:
+        requests = [Request(self.rows, keys) for keys in self.lens]
+        return AttentionCall("listed", self.q_heads, self.kv_heads, self.head_dim, requests)
+
     def cache_bytes(self, element_bytes: int = 2) -> int:
-        return 2 * sum(self.lens) * self.kv_heads * self.head_dim * element_bytes
+        return sum(self.lens) * self.kv_heads * (self.head_dim + (self.value_dim or self.head_dim)) * element_bytes
 
     def page_starts(self, page: int) -> list[int]:
         return [0, *accumulate(length // page for length in self.lens)]
@@ -50,6 +65,63 @@ class Shape:
 
 def ints(values: Any) -> Tensor:
     return torch.tensor(list(values), dtype=torch.int32, device="cuda")
+
+
+def offsets(counts: Iterable[int]) -> Tensor:
+    return ints(accumulate(counts, initial=0))
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def flash3_version() -> str:
+    return f"FlashAttention 3 of vLLM {importlib.metadata.version('vllm')}"
+
+
+def flashinfer_version() -> str:
+    return f"FlashInfer {importlib.metadata.version('flashinfer-python')}"
+
+
+@cache
+def _workspace(owner: str) -> Tensor:
+    return torch.zeros(1 << 30, dtype=torch.uint8, device="cuda")
+
+
+def ragged_flash3(form: str, call: AttentionCall, table: Tensor | None, page: int | None) -> Kernel:
+    """vLLM's build, in one of `FLASH3_FORMS`. With no table, the caches have one page for each sequence."""
+    from vllm.vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func, get_scheduler_metadata
+
+    rows, keys = zip(*call.requests, strict=True)
+    row_offsets, lens = offsets(rows), ints(keys)
+    lengths = {"max_seqlen_q": max(rows), "max_seqlen_k": max(keys), "cu_seqlens_q": row_offsets}
+    # vLLM allows 32 splits in the steps that it captures, and otherwise leaves the count to the kernel.
+    splits = {"unplanned": 0, "planned": 32 if sum(rows) <= 512 else 0, "one split": 1}[form]
+    plan = None
+    if form != "unplanned":
+        plan = get_scheduler_metadata(
+            len(rows), num_heads_q=call.q_heads, num_heads_kv=call.kv_heads, headdim=call.head_dim,
+            cache_seqlens=lens, page_size=page, causal=True, num_splits=splits, **lengths,
+        )  # fmt: skip
+    return partial(
+        flash_attn_varlen_func, seqused_k=lens, block_table=table, causal=True, scheduler_metadata=plan,
+        num_splits=splits, fa_version=3, **lengths,
+    )  # fmt: skip
+
+
+def ragged_flashinfer(backend: str, call: AttentionCall, table: Tensor, page: int) -> Kernel:
+    import flashinfer
+
+    rows, keys = zip(*call.requests, strict=True)
+    pages = [-(-count // page) for count in keys]
+    used = table[ints(range(table.shape[1])) < ints(pages)[:, None]]
+    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace("flashinfer"), "NHD", backend=backend)
+    wrapper.plan(
+        offsets(rows), offsets(pages), used, ints((count - 1) % page + 1 for count in keys),
+        call.q_heads, call.kv_heads, call.head_dim, page, causal=True, q_data_type=torch.bfloat16,
+    )  # fmt: skip
+    # With no `out`, it would spend a launch on clearing one.
+    return lambda q, k, v: wrapper.run(q, (k, v), out=torch.empty_like(q))
 
 
 def ours(shape: Shape, page: int | None = None, **options: Any) -> Kernel:
@@ -80,25 +152,20 @@ def sdpa(backend: SDPBackend, shape: Shape) -> Kernel:
     return run
 
 
-@cache
-def _workspace(owner: str) -> Tensor:
-    return torch.zeros(1 << 30, dtype=torch.uint8, device="cuda")
+def _pages(k: Tensor, v: Tensor, page: int = PAGE) -> tuple[Tensor, Tensor]:
+    return k.unflatten(0, (-1, page)), v.unflatten(0, (-1, page))
 
 
-def _pages(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    return k.unflatten(0, (-1, PAGE)), v.unflatten(0, (-1, PAGE))
+def flash3(form: str, shape: Shape) -> Kernel:
+    """Over the same layout as ours."""
+    table, page = (None, None) if shape.uniform else (shape.block_table(PAGE), PAGE)
+    run = ragged_flash3(form, shape.call, table, page)
+    return lambda q, k, v: run(q.flatten(0, 1), *_pages(k, v, page or shape.lens[0])).view(q.shape)
 
 
 def flashinfer_paged(shape: Shape) -> Kernel:
-    import flashinfer
-
-    starts = shape.page_starts(PAGE)
-    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace("flashinfer"), "NHD", backend="fa2")
-    wrapper.plan(
-        ints(range(shape.batch + 1)) * shape.rows, ints(starts), ints(range(starts[-1])), ints([PAGE] * shape.batch),
-        shape.q_heads, shape.kv_heads, shape.head_dim, PAGE, causal=shape.rows > 1, q_data_type=torch.bfloat16,
-    )  # fmt: skip
-    return lambda q, k, v: wrapper.run(q.flatten(0, 1), _pages(k, v)).view(q.shape)
+    run = ragged_flashinfer("fa2", shape.call, shape.block_table(PAGE), PAGE)
+    return lambda q, k, v: run(q.flatten(0, 1), *_pages(k, v)).view(q.shape)
 
 
 def xqa(shape: Shape) -> Kernel:
@@ -116,9 +183,11 @@ def xqa(shape: Shape) -> Kernel:
     ).view(q.shape)  # fmt: skip
 
 
-PEERS: dict[str, Callable[[Shape], Kernel]] = {
-    "cudnn": partial(sdpa, SDPBackend.CUDNN_ATTENTION),
-    "flash": partial(sdpa, SDPBackend.FLASH_ATTENTION),
-    "flashinfer": flashinfer_paged,
-    "xqa": xqa,
+# A peer's time is that of its fastest form.
+PEERS: dict[str, list[Callable[[Shape], Kernel]]] = {
+    "cudnn": [partial(sdpa, SDPBackend.CUDNN_ATTENTION)],
+    "flash": [partial(sdpa, SDPBackend.FLASH_ATTENTION)],
+    "flash3": [partial(flash3, form) for form in FLASH3_FORMS],
+    "flashinfer": [flashinfer_paged],
+    "xqa": [xqa],
 }

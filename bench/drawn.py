@@ -33,7 +33,9 @@ MODELS = {
     "Llama-3.1-70B": Model(8192, 28672, 64, 8, 128),
 }
 LINEAR_BANDS = {"few rows": (1, 16), "batch": (17, 256), "prefill": (257, 8192)}
-CALLS_IN_A_BAND = 24
+LINEAR_CALLS_IN_A_BAND = 24
+ATTENTION_CALLS_IN_A_BAND = 12
+LONGEST_CONTEXT = 131_072
 
 
 class LinearCall(NamedTuple):
@@ -41,6 +43,22 @@ class LinearCall(NamedTuple):
     outputs: int
     inputs: int
     rows: int
+
+
+class Request(NamedTuple):
+    rows: int
+    keys: int
+    """With those of the new rows."""
+
+
+class AttentionCall(NamedTuple):
+    """One ragged, causal call."""
+
+    band: str
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    requests: Sequence[Request]
 
 
 def log_uniform(generator: random.Random, low: int, high: int) -> int:
@@ -58,9 +76,54 @@ def one_gpus_share(generator: random.Random) -> Model:
 def linear_calls(seed: int) -> Iterator[LinearCall]:
     generator = random.Random(seed)
     for band, rows in LINEAR_BANDS.items():
-        for _ in range(CALLS_IN_A_BAND):
+        for _ in range(LINEAR_CALLS_IN_A_BAND):
             outputs, inputs = generator.choice(one_gpus_share(generator).matrices())
             yield LinearCall(band, outputs, inputs, log_uniform(generator, *rows))
+
+
+def running_requests(generator: random.Random, count: int, rows: int) -> list[Request]:
+    """Their contexts are log-normal, about a median that is lower in a large batch, since they share one memory."""
+    median = log_uniform(generator, 300, min(max(550_000 // count, 300), 20_000))
+    contexts = [min(int(median * generator.lognormvariate(0, 0.9)), LONGEST_CONTEXT) for _ in range(count)]
+    return [Request(rows, context + rows) for context in contexts]
+
+
+def decode_requests(generator: random.Random) -> list[Request]:
+    return running_requests(generator, count=log_uniform(generator, 1, 400), rows=1)
+
+
+def verify_requests(generator: random.Random) -> list[Request]:
+    return running_requests(generator, count=log_uniform(generator, 1, 64), rows=log_uniform(generator, 2, 16))
+
+
+def prefill_requests(generator: random.Random) -> list[Request]:
+    """Two times in five, a later chunk of one long prompt. Otherwise up to 8 whole prompts."""
+    if generator.random() < 0.4:
+        chunk = log_uniform(generator, 256, 4096)
+        return [Request(chunk, log_uniform(generator, 1024, 32_768) + chunk)]
+    lengths = [log_uniform(generator, 64, 4096) for _ in range(log_uniform(generator, 1, 8))]
+    return [Request(length, length) for length in lengths]
+
+
+def mixed_requests(generator: random.Random) -> list[Request]:
+    """The decode rows come first."""
+    return running_requests(generator, count=log_uniform(generator, 8, 200), rows=1) + prefill_requests(generator)
+
+
+ATTENTION_BANDS = {
+    "decode": decode_requests,
+    "verify": verify_requests,
+    "mixed": mixed_requests,
+    "prefill": prefill_requests,
+}
+
+
+def attention_calls(seed: int) -> Iterator[AttentionCall]:
+    generator = random.Random(seed)
+    for band, draw_requests in ATTENTION_BANDS.items():
+        for _ in range(ATTENTION_CALLS_IN_A_BAND):
+            model = one_gpus_share(generator)
+            yield AttentionCall(band, model.q_heads, model.kv_heads, model.head_dim, draw_requests(generator))
 
 
 def summary(ratios: Sequence[float]) -> str:

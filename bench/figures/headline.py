@@ -4,8 +4,8 @@ import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
-from drawn import LINEAR_BANDS
-from figures.results import Row, load
+from drawn import ATTENTION_BANDS, LINEAR_BANDS
+from figures.results import ATTENTION_PEERS, Row, load
 
 # Each has about the same contrast on a white page as on a dark one.
 INK, FASTER, SLOWER = "#7a828c", "#2f81f7", "#db6d28"
@@ -26,11 +26,18 @@ def groups() -> list[Group]:
     def up_to(form: str, rows: int) -> list[Row]:
         return [row for row in load("quantized").where(format=form) if int(row["rows"]) <= rows]
 
-    best = "The fastest of cuDNN, flash, FlashInfer and XQA"
+    def listed(call: str, *cases: str) -> Group:
+        rows = load("attention_shapes").where(case=cases)
+        *others, last = (peer for peer, column in ATTENTION_PEERS.items() if any(row[column] for row in rows))
+        fastest = "fastest" if len(others) > 1 else "faster"
+        return group(call, f"The {fastest} of {', '.join(others)} and {last}" if others else last, rows)
+
+    drawn_peers = "The faster of FlashAttention 3 and FlashInfer, on drawn calls"
     every = [
-        group("attention, 1 row", best, attention.where(case=("decode", "heads", "few heads"))),
-        group("attention, 8 rows", "The fastest of flash, FlashInfer and XQA", attention.where(case="verify")),
-        group("attention, prefill", "The faster of cuDNN and flash", attention.where(case="prefill")),
+        *(group(f"attention, {band} calls", drawn_peers, attention.where(band=band)) for band in ATTENTION_BANDS),
+        listed("attention, 1 row", "decode", "heads", "few heads"),
+        listed("attention, 8 rows", "verify"),
+        listed("attention, prefill", "prefill"),
         *(
             group(f"linear, {low} to {high:,} rows", "cuBLAS, on drawn calls", linear.where(band=band))
             for band, (low, high) in LINEAR_BANDS.items()

@@ -6,7 +6,10 @@ from pathlib import Path
 from harness import read_results
 
 FOLDER = Path(__file__).parents[1] / "results"
-ATTENTION_PEERS = {"cuDNN": "cudnn_us", "flash": "flash_us", "FlashInfer": "flashinfer_us", "XQA": "xqa_us"}
+DRAWN_ATTENTION_PEERS = ("flash3_us", "flashinfer_fa2_us", "flashinfer_fa3_us")
+ATTENTION_PEERS = {
+    "cuDNN": "cudnn_us", "flash": "flash_us", "FA3": "flash3_us", "FlashInfer": "flashinfer_us", "XQA": "xqa_us",
+}  # fmt: skip
 MLA_PEERS = ("fa2_us", "fa3_us", "flash_mla_us")
 MLA_LANES = {"ours": "default", "four_lanes": "4", "one_lane": "1"}  # the start of a column's name, and its `lanes`
 LLAMA_CPP_FORMS = ("llama_cpp_ms", "llama_cpp_flash_ms")
@@ -15,7 +18,8 @@ PROCESSORS = {"A": "", "B": "_avx2", "C": "_intel"}  # a column of the CPU's tab
 # For each file: a ratio, the time above it, and the times whose least is below it. The files' own ratios are rounded,
 # and would be rounded twice.
 RATIOS = {
-    "attention": [("ratio", "ours_us", (*ATTENTION_PEERS.values(), "plain_us"))],
+    "attention": [("ratio", "ours_us", DRAWN_ATTENTION_PEERS), ("over_two_calls", "ours_us", ("two_calls_us",))],
+    "attention_shapes": [("ratio", "ours_us", (*ATTENTION_PEERS.values(), "plain_us", "floor_us"))],
     "mla": [
         *((f"{ours}_ratio", f"{ours}_us", MLA_PEERS) for ours in MLA_LANES),
         *((f"{ours}_over_flash_mla", f"{ours}_us", ("flash_mla_dense_us",)) for ours in MLA_LANES),

@@ -52,27 +52,51 @@ def divergence() -> str:
 
 @published
 def attention() -> str:
+    def line(name: str, rows: list[Row], column: str) -> Cells:
+        seeds = {f"Seed {own[0]['seed']}": mean_and_worst(own, column) for own in grouped(rows, "seed")}
+        return {"Calls": name, **seeds}
+
+    results = load("attention")
+    lines = [line(rows[0]["band"], rows, "ratio") for rows in grouped(results.rows, "band")]
+    if mixed := results.where(band="mixed"):
+        lines.append(line("mixed, over two calls of ours", mixed, "over_two_calls"))
+    return table(lines, source("attention.py", results))
+
+
+@published
+def attention_shapes() -> str:
     def line(row: Row) -> Cells:
         return {
             **counts(row, "batch", "rows"),
             "Keys": row.show("keys", 0) + (", skewed" if row["case"] == "skewed" else ""),
             "Heads, `D`": row["heads"].replace("x", ", "),
             "Ours": row.show("ours_us"),
-            **{peer: row.show(column) for peer, column in ATTENTION_PEERS.items()},
+            **{peer: row.show(column) for peer, column in peers.items()},
             "Ratio": row.show("ratio", 2),
             "Read share": "" if row["case"] == "prefill" else row.show("read_share", 0, 100, "%"),
         }
 
-    results = load("attention")
-    return table(map(line, results.where(plain_us="")), source("attention.py", results))
+    results = load("attention_shapes")
+    contests = results.where(plain_us="", floor_us="")
+    peers = {peer: column for peer, column in ATTENTION_PEERS.items() if any(row[column] for row in contests)}
+    return table(map(line, contests), source("attention_shapes.py", results))
 
 
 @published
 def attention_variants() -> str:
     return table(
-        {"Variant": row["case"], **counts(row, "batch", "rows", "keys"), "Ours": row.show("ours_us"),
-         "Plain": row.show("plain_us"), "Ratio": row.show("ratio", 2)}
-        for row in load("attention").rows if row["plain_us"]
+        {"Variant": row["case"], **counts(row, "batch", "rows", "keys"), "`D`": row["heads"].partition("x")[2],
+         "Ours": row.show("ours_us"), "Plain": row.show("plain_us"), "Ratio": row.show("ratio", 2)}
+        for row in load("attention_shapes").rows if row["plain_us"]
+    )  # fmt: skip
+
+
+@published
+def rope_kv_write() -> str:
+    return table(
+        {"Norms of `q` and `k`": "yes" if row["case"].endswith("with norms") else "no", **counts(row, "batch", "rows"),
+         "Ours": row.show("ours_us"), "Floor": row.show("floor_us"), "Ratio": row.show("ratio", 2)}
+        for row in load("attention_shapes").rows if row["floor_us"]
     )  # fmt: skip
 
 

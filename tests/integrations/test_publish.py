@@ -118,6 +118,10 @@ print(json.dumps(names))
 """
 
 
+# Benchmarks with cases that have no stored row yet.
+PARTLY_MEASURED = {"attention", "attention_shapes"}
+
+
 def command_of(file):
     if file.stem.startswith("cpu_"):
         return f"cpu.py {file.stem.split('_')[1]}"
@@ -137,7 +141,9 @@ def test_each_stored_row_is_one_case_of_its_benchmark(loads_model):
         columns = [word.partition("=")[0] for word in names[0].split() if "=" in word]
         rows = csv.DictReader(Path(file).read_text().splitlines()[1:])
         stored = [" ".join(f"{column}={row[column]}" for column in columns) for row in rows]
-        assert sorted(stored) == sorted(set(names)) == sorted(names), file
+        assert len(set(names)) == len(names), file
+        expected = set(names) & set(stored) if Path(file).stem in PARTLY_MEASURED else names
+        assert sorted(stored) == sorted(expected), file
 
 
 def publish(root, *words):
@@ -205,6 +211,31 @@ def test_a_loss_reaches_the_table_the_readme_and_the_chart(copy):
     assert "| 17 to 256 | 1.00 (2.00) | 1.00 (1.00) |" in (copy / "docs" / "benchmarks.md").read_text("utf-8")
     summary = "| linear, 17 to 256 rows | cuBLAS, on drawn calls | 0.50 to 2.00 | 1 of 2 |"
     assert summary in (copy / "README.md").read_text("utf-8")
+
+
+@pytest.mark.slow
+def test_attention_is_set_against_its_fastest_peer_its_two_calls_and_its_floor(copy):
+    record(
+        copy, "attention", "seed,call,band,ours_us,flash3_us,flashinfer_fa2_us,flashinfer_fa3_us,two_calls_us",
+        "0,0,decode,10,20,25,90,", "0,1,decode,40,30,20,,", "0,2,mixed,30,50,60,40,25", "1,0,decode,9,,10,11,",
+    )  # fmt: skip
+    record(
+        copy, "attention_shapes", "case,batch,rows,keys,heads,ours_us,cudnn_us,flash3_us,plain_us,floor_us",
+        "decode,1,1,64,8/2x64,5,10,,,", "verify,1,8,64,8/2x64,6,,4,,", "prefill,1,64,64,8/2x64,8,20,10,,",
+        "prefill head size,1,64,64,8/2x192/128,12,,,8,", "rope_kv_write with norms,1,64,64,8/2x64,3,,,,2",
+    )  # fmt: skip
+    assert publish(copy)[0] == 0
+    assert {
+        "| decode | 1.00 (2.00) | 0.90 (0.90) |",
+        "| mixed | 0.75 (0.75) | |",
+        "| mixed, over two calls of ours | 1.20 (1.20) | |",
+        "| 1 | 64 | 64 | 8/2, 64 | 8.0 | 20.0 | 10.0 | 0.80 | |",
+        "| prefill head size | 1 | 64 | 64 | 192/128 | 12.0 | 8.0 | 1.50 |",
+        "| yes | 1 | 64 | 3.0 | 2.0 | 1.50 |",
+    } <= set((copy / "docs" / "benchmarks.md").read_text("utf-8").splitlines())
+    readme = (copy / "README.md").read_text("utf-8")
+    assert "on drawn calls | 0.50 to 2.00 | 2 of 3 |" in readme
+    assert "| attention, prefill | The faster of cuDNN and FA3 | 0.80 | 1 of 1 |" in readme
 
 
 def test_a_missing_results_file_changes_no_page(copy):

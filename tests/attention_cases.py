@@ -12,6 +12,7 @@ from support import NAN, assert_accurate, assert_same_bits, bits, ints
 
 FLOAT8 = torch.float8_e4m3fn
 SCALES = ("k_scale", "v_scale")
+SCHEDULES = ("whole", "split", "balanced", "prefill", "mixed")
 
 
 def poison(tensor):
@@ -35,36 +36,39 @@ class Case:
     lens: list[int]
     options: dict = field(default_factory=dict)
 
+    @property
+    def out_shape(self):
+        return (*self.q.shape[:-1], self.v.shape[-1])
+
     def with_options(self, **options):
         return replace(self, options={**self.options, **options})
 
     def run(self, **extra):
         """(out, lse), written over NaN."""
-        buffers = {"out": poisoned(self.q, self.q.shape), "lse": torch.full(self.q.shape[:-1], NAN)}
+        buffers = {"out": poisoned(self.q, self.out_shape), "lse": torch.full(self.q.shape[:-1], NAN)}
         options = {**buffers, **self.options, **extra}
         return samebits.attention(self.q, self.k, self.v, ints(self.lens), return_lse=True, **options)
 
     def call(self):
         """The wrapper's arguments, for `run_on`."""
         inputs = {"q": self.q, "k_cache": self.k, "v_cache": self.v, "seq_lens": ints(self.lens)}
-        outputs = {"out": unwritten(self.q.shape, self.q.dtype), "lse": unwritten(self.q.shape[:-1])}
+        outputs = {"out": unwritten(self.out_shape, self.q.dtype), "lse": unwritten(self.q.shape[:-1])}
         return outputs | inputs | self.options | {"return_lse": True}
 
     def exact(self):
-        options = {name: value for name, value in self.options.items() if name != "lanes"}
-        return reference.attention(self.q.double(), self.k, self.v, ints(self.lens), return_lse=True, **options)
+        return reference.attention(self.q.double(), self.k, self.v, ints(self.lens), return_lse=True, **self.options)
 
     def plan(self, schedule=None, device=None):
         _, q_heads, rows, head_dim = self.q.shape
         return samebits.plan_attention(
             len(self.lens), rows, q_heads, self.k.shape[1], head_dim, max(self.lens), dtype=self.q.dtype,
             cache_dtype=self.k.dtype, ragged="row_offsets" in self.options, tree="parents" in self.options,
-            aligned=head_dim * self.k.element_size() % 16 == 0, lanes=self.options.get("lanes"), schedule=schedule,
-            device=device or self.q.device,
+            aligned=math.gcd(head_dim, self.v.shape[-1]) * self.k.element_size() % 16 == 0, schedule=schedule,
+            value_dim=self.v.shape[-1], device=device or self.q.device,
         )  # fmt: skip
 
     def schedules(self):
-        return [name for name in ("whole", "split", "balanced", "prefill") if self.plan(name).supported]
+        return [name for name in SCHEDULES if self.plan(name).supported]
 
     def rows_of(self, sequence):
         """The index of a sequence's rows in q, out and lse."""
@@ -142,7 +146,7 @@ class Case:
         return moved.with_options(key_starts=starts)
 
 
-def random_case(dtype, lens, rows=1, heads=(8, 2), head_dim=64, float8=None, **options):
+def random_case(dtype, lens, rows=1, heads=(8, 2), head_dim=64, float8=None, value_dim=None, **options):
     """NaN fills every dead slot.
 
     Args:
@@ -155,9 +159,9 @@ def random_case(dtype, lens, rows=1, heads=(8, 2), head_dim=64, float8=None, **o
         q = torch.randn(1, q_heads, sum(rows), head_dim)
     else:
         q = torch.randn(len(lens), q_heads, rows, head_dim)
-    shape = (len(lens), kv_heads, max(lens) + 5, head_dim)
-    k, v = (torch.randn(shape).to(FLOAT8 if float8 else dtype) for _ in "kv")
-    if scale_shape := {"tensor": (1,), "head": (kv_heads,), "token": shape[:3]}.get(float8):
+    shape = (len(lens), kv_heads, max(lens) + 5)
+    k, v = (torch.randn(*shape, size).to(FLOAT8 if float8 else dtype) for size in (head_dim, value_dim or head_dim))
+    if scale_shape := {"tensor": (1,), "head": (kv_heads,), "token": shape}.get(float8):
         options |= {name: torch.rand(scale_shape) + 0.5 for name in SCALES}
 
     def poison_dead_slots(tensor):
@@ -177,8 +181,7 @@ def check_accuracy(case, result=None):
     """Holds a 16-bit result to the correctly rounded one, which no op of torch's can beat."""
     (out, lse), (exact, exact_lse) = result or case.run(), case.exact()
     assert_accurate(out, exact, exact.to(out.dtype))
-    lse_error = {torch.float32: 2e-5, torch.float16: 6e-4, torch.bfloat16: 4e-3}[out.dtype]
-    torch.testing.assert_close(lse.double(), exact_lse, atol=lse_error, rtol=1e-6)
+    torch.testing.assert_close(lse.double(), exact_lse, atol=2e-5, rtol=1e-6)
 
 
 def check_promise(case, steps=8):

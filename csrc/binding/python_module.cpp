@@ -88,26 +88,25 @@ void bind_attention(py::module_& module) {
       .def_readonly("bytes_moved", &AttentionPlan::bytes_moved)
       .def_readonly("estimated_us", &AttentionPlan::estimated_us)
       .def("__repr__", &repr_from_properties);
-  module.def(
-      "plan_attention",
-      [](const DeviceFacts& facts, int64_t batch, int64_t rows, int64_t q_heads, int64_t kv_heads, int64_t head_dim,
-         int64_t keys, const std::string& dtype, const std::string& cache_dtype, bool ragged, bool tree, bool aligned,
-         bool causal, MaybeInt window, MaybeInt window_right, MaybeInt lanes, MaybeText schedule, MaybeInt value_dim) {
-        return plan_attention({batch,
-                               rows,
-                               q_heads,
-                               kv_heads,
-                               head_dim,
-                               keys,
-                               dtype_named(dtype),
-                               dtype_named(cache_dtype),
-                               ragged,
-                               tree,
-                               aligned,
-                               {causal, window, window_right, lanes, schedule},
-                               value_dim},
-                              facts);
-      });
+  module.def("plan_attention", [](const DeviceFacts& facts, int64_t batch, int64_t rows, int64_t q_heads,
+                                  int64_t kv_heads, int64_t head_dim, int64_t keys, const std::string& dtype,
+                                  const std::string& cache_dtype, bool ragged, bool tree, bool aligned, bool causal,
+                                  MaybeInt window, MaybeInt window_right, MaybeText schedule, MaybeInt value_dim) {
+    return plan_attention({batch,
+                           rows,
+                           q_heads,
+                           kv_heads,
+                           head_dim,
+                           keys,
+                           dtype_named(dtype),
+                           dtype_named(cache_dtype),
+                           ragged,
+                           tree,
+                           aligned,
+                           {causal, window, window_right, schedule},
+                           value_dim},
+                          facts);
+  });
 }
 
 void bind_mla(py::module_& module) {

@@ -99,7 +99,6 @@ def plan_attention(
     causal: bool,
     window: int | None,
     window_right: int | None,
-    lanes: int | None,
     schedule: str | None,
     value_dim: int | None,
     /,

@@ -95,13 +95,14 @@ GPU_FAULTS = {
 
 
 def assert_caught(monkeypatch, capsys, device, condition, clauses, words):
-    """Where the condition holds, the faulty kernel sums in one chain in place of 16: as accurate, in another order."""
+    """Where the condition holds, the faulty kernel adds the columns in another order, which is as accurate."""
     attention = samebits.attention
 
     def faulty(q, k, v, lengths, **options):
         holds = condition({"q": q, "k": k, "v": v, "lengths": lengths, **options})
         usual = attention(q, k, v, lengths, **options)
-        other = attention(q, k, v, lengths, **options | {"out": None, "workspace": None, "schedule": None}, lanes=1)
+        plain = options | {"out": None, "workspace": None, "schedule": None}
+        other = attention(q.roll(1, -1), k.roll(1, -1), v, lengths, **plain)
         if not isinstance(holds, torch.Tensor):
             return other if holds else usual
         return tuple(one.where(holds, rest) for one, rest in zip(other, usual, strict=True))

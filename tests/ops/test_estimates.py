@@ -19,7 +19,7 @@ def recorded(name, *cases):
     return [pytest.param(row, id="-".join(list(row.values())[:5])) for row in rows]
 
 
-@pytest.mark.parametrize("row", recorded("attention.csv", "decode", "verify", "heads", "prefill", "float8"))
+@pytest.mark.parametrize("row", recorded("attention_shapes.csv", "decode", "verify", "heads", "prefill", "float8"))
 def test_attention(row):
     sizes = map(int, (row["batch"], row["rows"], *re.split("[/x]", row["heads"]), row["keys"]))
     plan = plan_attention(*sizes, cache_dtype=torch.float8_e4m3fn if row["case"] == "float8" else None, device=H100)

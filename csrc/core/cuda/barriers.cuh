@@ -15,6 +15,12 @@ SAMEBITS_DEVICE void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// Counts towards a sync_threads() without waiting for it.
+template <int kThreads>
+SAMEBITS_DEVICE void arrive_at(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
 // sync_threads(), and whether any of them voted true.
 template <int kThreads>
 SAMEBITS_DEVICE bool any_of_threads(int id, bool vote) {
@@ -32,6 +38,10 @@ SAMEBITS_DEVICE void publish_as_warp(int* flag, int value) {
   __syncwarp();
   if (lane_id() == 0) asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
 }
+// The same for a counter, to which one thread adds 1 for all the writes that it has synchronised with.
+SAMEBITS_DEVICE void publish_one_more(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
 SAMEBITS_DEVICE void wait_for_value(const int* flag, int value) {
   int seen;
   do {
@@ -39,8 +49,9 @@ SAMEBITS_DEVICE void wait_for_value(const int* flag, int value) {
   } while (seen != value);
 }
 
-// warp_id(), in a form that the compiler knows to be the same across the warp.
-SAMEBITS_DEVICE int uniform_warp_id() { return __shfl_sync(kFullMask, warp_id(), 0); }
+// A value that is the same across the warp, in a form in which the compiler knows that.
+SAMEBITS_DEVICE int uniform(int value) { return __shfl_sync(kFullMask, value, 0); }
+SAMEBITS_DEVICE int uniform_warp_id() { return uniform(warp_id()); }
 
 #if __CUDA_ARCH__ >= 900
 #define SAMEBITS_POLL "mbarrier.try_wait"
@@ -105,25 +116,6 @@ struct MBarrier {
   }
 };
 #undef SAMEBITS_POLL
-
-// __syncthreads_or(), for warps that reach it at different places in the code. It lives in shared memory.
-struct Ballot {
-  MBarrier barrier;
-  int yes;
-
-  // By one thread, before a barrier.
-  SAMEBITS_DEVICE void init(int voters) { barrier.init(voters), yes = 0; }
-  // Thread 0 must be a voter.
-  SAMEBITS_DEVICE bool any(bool vote) {
-    if (vote) atomicOr(&yes, 1);
-    barrier.meet();
-    const bool result = __any_sync(kFullMask, yes);  // tells the compiler that it is the same across the warp
-    barrier.meet();
-    if (threadIdx.x == 0) yes = 0;
-    barrier.meet();
-    return result;
-  }
-};
 
 // A producer's or a consumer's place in a ring of stages.
 struct RingCursor {

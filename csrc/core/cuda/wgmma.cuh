@@ -12,6 +12,10 @@ inline constexpr int kWarpGroup = 4 * kWarp;
 SAMEBITS_DEVICE uint64_t swizzled_operand(uint32_t address) {
   return (address & 0x3FFFF) >> 4 | uint64_t{1024 >> 4} << 16 | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
 }
+// For wgmma_rows_by_columns(): the same, with each further 64 columns `slab_bytes` on.
+SAMEBITS_DEVICE uint64_t spread_operand(uint32_t address, int slab_bytes) {
+  return (address & 0x3FFFF) >> 4 | uint64_t(slab_bytes >> 4) << 16 | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
+}
 // The same operand, `bytes` further on. No carry is possible, so half the descriptor stays a constant.
 SAMEBITS_DEVICE uint64_t moved_operand(uint64_t operand, int bytes) {
   return operand >> 32 << 32 | (static_cast<uint32_t>(operand) + bytes / 16);
@@ -143,6 +147,13 @@ template <class T>
 SAMEBITS_DEVICE void wgmma_rows_by_columns(float (&d)[32], const uint32_t (&a)[4], uint64_t b, int add) {
   SAMEBITS_WGMMA("m64n64k16", "%37", "{" SAMEBITS_FIRST32 "}, {%32, %33, %34, %35}, %36, add, 1, 1, 1",
                  SAMEBITS_D32 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add))
+}
+
+// The same for d [64 x 128], with `b` from spread_operand().
+template <class T>
+SAMEBITS_DEVICE void wgmma_rows_by_columns(float (&d)[64], const uint32_t (&a)[4], uint64_t b, int add) {
+  SAMEBITS_WGMMA("m64n128k16", "%69", "{" SAMEBITS_FIRST64 "}, {%64, %65, %66, %67}, %68, add, 1, 1, 1",
+                 SAMEBITS_D64 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add))
 }
 
 #undef SAMEBITS_ROWS_BY_ROWS

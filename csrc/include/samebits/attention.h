@@ -10,13 +10,12 @@
 
 namespace samebits {
 
-// Which keys a row sees, and the order in which they are summed.
+// Which keys a row sees, and who works on them.
 struct AttentionOptions {
   bool causal = true;
   std::optional<int64_t> window;        // keys seen up to the row's own, which counts
   std::optional<int64_t> window_right;  // keys seen past the row's own; needs causal = false
-  std::optional<int64_t> lanes;         // softmax chains per row: the one option that changes bits
-  // "whole", "split", "balanced" or "prefill" in place of the planner's choice. All give the same bits.
+  // "whole", "split", "balanced", "prefill" or "mixed" in place of the planner's choice. All give the same bits.
   std::optional<std::string> schedule;
 };
 
@@ -62,9 +61,9 @@ struct AttentionPlan {
   bool supported = false;
   std::string reason;    // why not
   std::string kernel;    // "mma", "wgmma", "fma" or "cpu"
-  std::string schedule;  // "whole", "split", "balanced" or "prefill"
-  int lanes = 0;
-  int row_tile = 0;  // query rows times group size that share one read of the keys
+  std::string schedule;  // "whole", "split", "balanced", "prefill" or "mixed"
+  int lanes = 0;         // of MLA, and of attention on the CPU
+  int row_tile = 0;      // query rows times group size that share one read of the keys
   int64_t blocks = 0;
   int64_t workspace_bytes = 0;
   int64_t max_workspace_bytes = 0;  // enough for every batch and row count up to the problem's

@@ -78,7 +78,7 @@ void attention(const Context& context, const AttentionArgs& args) {
   check_score_options(call, args, scale, p);
   p.parents = indices_of(args.parents);
   p.launch = choice.launch;
-  p.launch.pool.data = call.workspace(args.workspace, p.launch.pool.bytes());
+  p.launch.pool.data = p.launch.queue.data = call.workspace(args.workspace, p.launch.workspace_bytes());
   if (ValueCheck::wanted(call)) check_values(call, args, p);
   call.run(p);
 }

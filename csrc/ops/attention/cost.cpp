@@ -11,8 +11,10 @@ constexpr double kReachableBandwidth = 0.93;                 // of the memory's 
 constexpr double kLatencyUs = 4.5, kLatencyPerRowUs = 0.07;  // per row of the row tile
 // One block's time for a tile at head size 128, with the keys at hand; float8 has to be widened too.
 constexpr double kTileUs = 0.55, kFloat8TileUs = 0.85;
+// The same in the queue kernel: a fixed part, and a part for each column of the keys and of the values.
+constexpr double kSoftmaxUs = 0.28, kShortColumnUs = 0.0008, kTallColumnUs = 0.002, kWidening = 1.3;
 // FLOPs per microsecond: of one SM in each kernel, and of a CPU as a whole.
-constexpr double kWgmmaRate = 2.5e6, kMmaRate = 0.9e6, kFmaRate = 0.05e6, kCpuRate = 0.1e6;
+constexpr double kWgmmaRate = 4e6, kMmaRate = 0.9e6, kFmaRate = 0.05e6, kCpuRate = 0.1e6;
 
 // The sum of clamp(x, 0, cap) over x = 1 .. last.
 double clamped_sum(double last, double cap) {
@@ -35,6 +37,13 @@ double reading_us(double bytes, const DeviceFacts& facts) {
   return 1e6 * bytes / (facts.bytes_per_second * kReachableBandwidth);
 }
 
+void set_tile_times(const AttentionProblem& p, const DeviceFacts& facts, WorkQueue& queue) {
+  const double columns = p.head_dim + value_dim_of(p), slowdown = element_bytes(p.cache_dtype) == 1 ? kWidening : 1;
+  queue.streaming_us = reading_us(facts.sm_count * kKeyTile * columns * element_bytes(p.cache_dtype), facts);
+  queue.short_us = slowdown * (kSoftmaxUs + kShortColumnUs * columns);
+  queue.tall_us = slowdown * (kSoftmaxUs + kTallColumnUs * columns);
+}
+
 void estimate_attention_cost(const AttentionProblem& p, const DeviceFacts& facts, const AttentionLaunch& launch,
                              AttentionPlan& plan) {
   const double batch = p.batch, rows = p.ragged ? p.rows / std::max(batch, 1.0) : p.rows;
@@ -49,11 +58,12 @@ void estimate_attention_cost(const AttentionProblem& p, const DeviceFacts& facts
     plan.estimated_us = kLatencyUs + std::max(read_us, plan.flops / kCpuRate);
     return;
   }
-  const bool prefill = launch.schedule == AttentionSchedule::kPrefill;
+  const bool prefill = on_queue_kernel(launch.schedule);
   const double rate = prefill ? kWgmmaRate : p.dtype == DType::kFloat32 ? kFmaRate : kMmaRate;
-  const bool split = launch.pool.slots > 0;
+  const bool cuts = launch.pool.slots > 0 || launch.queue.pool_rows > 0;
+  const int tiles = static_cast<int>(keys_read / kKeyTile);
   const double tile_us = (p.cache_dtype == DType::kFloat8E4M3 ? kFloat8TileUs : kTileUs) * head_bucket(p) / 128;
-  const double walk_us = tile_us * keys_read / kKeyTile / (split ? launch.lanes : 1);
+  const double walk_us = tile_us * (cuts ? std::min(launch.runs.length_at(std::max(tiles - 1, 0)), tiles) : tiles);
   plan.estimated_us = kLatencyUs + kLatencyPerRowUs * launch.row_tile +
                       std::max({read_us, plan.flops / (rate * facts.sm_count), walk_us});
 }

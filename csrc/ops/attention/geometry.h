@@ -14,17 +14,10 @@ struct KeyRange {
   SAMEBITS_INLINE int first_tile() const { return static_cast<unsigned>(begin) / kKeyTile; }
   SAMEBITS_INLINE int end_tile() const { return end > begin ? ceil_div<unsigned>(end, kKeyTile) : 0; }
   SAMEBITS_INLINE int tiles() const { return greater(end_tile() - first_tile(), 0); }
-};
-
-// A range's tiles, dealt to the lanes: lane l has first_of(l), and every `lanes`-th after it, below `end`.
-struct LaneTiles {
-  int begin, end, lanes;
-  int round;  // the last multiple of `lanes` at or before `begin`
-
-  SAMEBITS_INLINE static LaneTiles of(KeyRange keys, Divisor lanes) {
-    return {keys.first_tile(), keys.end_tile(), lanes, keys.first_tile() / lanes * lanes};
+  // Never empty: rows that see no key go through one tile that is wholly masked.
+  SAMEBITS_INLINE TileSpan walked_tiles() const {
+    return end > begin ? TileSpan{first_tile(), end_tile()} : TileSpan{0, 1};
   }
-  SAMEBITS_INLINE int first_of(int lane) const { return round + lane + (round + lane < begin ? lanes : 0); }
 };
 
 struct Sequence {
@@ -96,31 +89,35 @@ inline Divisor even_ragged_pitch(int64_t rows, int64_t sequences, int64_t group,
   return Divisor::of(clamp_to_int(rows / greater<int64_t>(sequences, 1) * group + row_tile - 1, 1, INT32_MAX));
 }
 
+// Empty if the unit is not one of this sequence's.
+SAMEBITS_INLINE Unit unit_within(const AttentionParams& p, const Sequence& sequence, int unit, int row_tile) {
+  const int64_t tile = p.row_offsets ? unit - first_ragged_unit(sequence.first_row, sequence.index, p.group, row_tile)
+                                     : unit % p.launch.units_per_sequence;
+  const int folded = sequence.rows * p.group, first = clamp_to_int(tile * row_tile, 0, folded);
+  return {sequence, first, tile < 0 ? 0 : lesser(folded - first, row_tile)};
+}
+
 // A ragged unit is first sought where it would be in an even batch, which spares a decode step the search.
 SAMEBITS_INLINE Unit read_unit(const AttentionParams& p, int unit, int row_tile) {
   const auto start = [&](int row, int index) { return first_ragged_unit(row, index, p.group, row_tile); };
   const int last_row = clamp_to_int((unit + int64_t{1}) * row_tile - 1, 0, INT32_MAX);
-  int index =
+  const int index =
       p.row_offsets ? lesser(last_row / p.launch.ragged_pitch, p.sequences - 1) : unit / p.launch.units_per_sequence;
   Sequence sequence = read_sequence(p, index);
-  int tile = unit % p.launch.units_per_sequence;
   if (p.row_offsets) {
     const bool past_it = index + 1 < p.sequences && unit >= start(sequence.first_row + sequence.rows, index + 1);
     if (past_it || unit < start(sequence.first_row, index)) {
-      index = last_start_at_or_before(p.sequences, unit, [&](int i) { return start(row_offset(p, i), i); });
-      sequence = read_sequence(p, index);
+      sequence = read_sequence(
+          p, last_start_at_or_before(p.sequences, unit, [&](int i) { return start(row_offset(p, i), i); }));
     }
-    tile = static_cast<int>(unit - start(sequence.first_row, index));
   }
-  const int folded = sequence.rows * p.group;
-  const int first = clamp_to_int(int64_t{tile} * row_tile, 0, folded);
-  return {sequence, first, tile < 0 ? 0 : lesser(folded - first, row_tile)};
+  return unit_within(p, sequence, unit, row_tile);
 }
 
-// The keys that a unit's rows see, taking a tree for a chain.
+// The keys that a unit's rows see. A tree node may lie at any depth up to its row's number.
 SAMEBITS_INLINE KeyRange unit_keys(const AttentionParams& p, const Unit& unit) {
   if (unit.count == 0) return {0, 0};
-  return visible_keys(p, unit.sequence, unit.first_query(p.group), unit.last_query(p.group));
+  return visible_keys(p, unit.sequence, unit.sequence.tree ? 0 : unit.first_query(p.group), unit.last_query(p.group));
 }
 
 // A tree node's path, as a mask with a bit for the node and for each ancestor. A parent is always an earlier row, so

@@ -1,21 +1,20 @@
-// Attention's order of sums, on both backends: keys are cut into tiles of 64 by position; tile t belongs to lane
-// t % lanes; a lane is one online-softmax chain over its tiles, ascending; lanes are folded left to right, and the
-// sink comes last. Scores are kept in base 2. A schedule only decides who runs which lanes.
+// What attention's kernels are launched with. runs.h has the order of sums on the GPU, and cpu/attention.cpp that on
+// the CPU. Scores are kept in base 2.
 #pragma once
 
+#include "ops/attention/runs.h"
 #include "ops/cache/params.h"
 
 namespace samebits {
 
 inline constexpr int kKeyTile = 64;
-inline constexpr int kDefaultLanes = 16;  // with 8 KV heads, one sequence fills 128 SMs
-inline constexpr int kMaxLanes = 256;
+inline constexpr int kCpuLanes = 16;
 inline constexpr int kMaxHeadDim = 512;
 inline constexpr int kMaxTreeNodes = 64;  // a node's ancestors fit one 64-bit mask
 inline constexpr int kUnlimitedKeys = 4 * kMaxPositions;
 inline constexpr int kMaxBalancedUnits = 1024;  // every block reads every unit's length
 inline constexpr int kCpuRowTile = 32;
-inline constexpr int kPrefillRowTile = 128;
+inline constexpr int kShortRowTile = 64, kTallRowTile = 128;  // one warp group of the queue kernel, and both
 // The least that the decode kernel runs in: what SM86, SM89 and SM120 allow a block.
 inline constexpr int kAttentionSharedBytes = 99 * 1024;
 
@@ -28,6 +27,12 @@ SAMEBITS_INLINE constexpr int max_row_tile(int bucket, bool float32) {
   return float32 || bucket > 256 ? 8 : bucket > 128 ? 16 : 32;
 }
 
+// The queue kernel's value columns. Keys of 192 with values of 128, as in DeepSeek's models, have an instance.
+inline int queue_value_columns(int64_t key_dim, int64_t value_dim, bool float8) {
+  const int bucket = head_bucket(static_cast<int>(greater(key_dim, value_dim)));
+  return bucket > 128 && key_dim <= 192 && value_dim <= 128 && !float8 ? 128 : bucket;
+}
+
 // The largest power of two of keys that a TMA copy can take without straddling a page.
 inline int keys_per_box(const CacheView& cache) {
   return cache.block_table ? lesser(cache.page_size & -cache.page_size, kKeyTile) : kKeyTile;
@@ -35,43 +40,77 @@ inline int keys_per_box(const CacheView& cache) {
 
 // A unit is one row tile of one sequence; it is run once for each KV head.
 enum class AttentionSchedule {
-  kWhole,     // one block runs all of a unit's lanes
-  kSplit,     // one block a lane; a second kernel folds
-  kBalanced,  // the kernel reads the lengths and splits only the units that are long for this batch
-  kPrefill,   // whole, on Hopper's wgmma kernel
+  kWhole,     // a block takes all of a unit's keys
+  kSplit,     // every unit is cut into as many parts; a second kernel folds
+  kBalanced,  // the kernel reads the lengths and cuts only the units that are long for this batch
+  kPrefill,   // whole, on Hopper's queue kernel
+  kMixed,     // the queue kernel reads the lengths, and sorts and cuts the work
 };
+SAMEBITS_INLINE constexpr bool on_queue_kernel(AttentionSchedule schedule) {
+  return schedule >= AttentionSchedule::kPrefill;
+}
+
+// A row of a partial is its unnormalised values, then its maximum and its sum of weights, in whole 32-byte sectors.
+SAMEBITS_INLINE constexpr int partial_row_floats(int columns) { return columns + 8; }
 
 // Tells the fold kernel which rows a slot of the pool holds.
 struct alignas(16) PoolEntry {
   int batch, first_row;  // in q
   int first, count;      // packed rows; no rows for an unused slot
-  int first_lane;        // its partial includes the lanes before it
-  int padding[3];
+  int first_partial, partials;
+  int padding[2];
 };
 
-// The workspace: a directory, then float partials [slot][KV head][lane][row]. A partial is a row's unnormalised
-// values followed by its maximum and its sum of weights.
+// The workspace of the decode kernel and of the CPU: a directory, then float partials [partial][KV head][row].
 struct PartialPool {
   void* data = nullptr;
-  int slots = 0, heads = 0, lanes = 0, rows = 0;
+  int slots = 0, heads = 0;
+  int depth = 0;  // partials for each slot, if all the slots are used
+  int rows = 0;
   int columns = 0;  // head_bucket() of the head size
 
-  SAMEBITS_INLINE static constexpr int row_floats_for(int columns) { return columns + 8; }  // whole 32-byte sectors
-  SAMEBITS_INLINE int row_floats() const { return row_floats_for(columns); }
-  SAMEBITS_INLINE int64_t lane_floats() const { return int64_t{rows} * row_floats(); }
-  SAMEBITS_INLINE int64_t slot_bytes() const { return sizeof(PoolEntry) + lane_floats() * heads * lanes * 4; }
+  SAMEBITS_INLINE int64_t partial_floats() const { return int64_t{heads} * rows * partial_row_floats(columns); }
+  SAMEBITS_INLINE int64_t slot_bytes() const { return sizeof(PoolEntry) + partial_floats() * depth * 4; }
   SAMEBITS_INLINE int64_t bytes() const { return slots * slot_bytes(); }
   SAMEBITS_INLINE PoolEntry* directory() const { return static_cast<PoolEntry*>(data); }
-  SAMEBITS_INLINE float* partial(int slot, int head, int lane, int row) const {
-    const int64_t chain = (int64_t{slot} * heads + head) * lanes + lane;
-    return reinterpret_cast<float*>(directory() + slots) + chain * lane_floats() + row * row_floats();
+  SAMEBITS_INLINE float* partial(int index, int head, int row) const {
+    return reinterpret_cast<float*>(directory() + slots) +
+           ((index * heads + head) * rows + row) * partial_row_floats(columns);
   }
+};
+
+// The queue kernel's workspace: its counters, its blocks' running totals, and a pool of the rows of partials.
+struct WorkQueue {
+  static constexpr int kMaxSequences = 1024, kMaxCutSequences = 128;  // every block keeps tables of them
+
+  struct Counters {
+    int next_item, padding[31];
+    int finished_items[kMaxCutSequences];
+  };
+
+  void* data = nullptr;
+  int counter_bytes = 0;  // none if every item has a block of its own
+  int total_floats = 0;   // none if the totals fit in registers
+  int pool_rows = 0;
+  int columns = 0;  // of the kernel's values
+  // A tile's time in a block: when every block streams keys from memory, and for a short and a tall row tile.
+  float streaming_us = 0, short_us = 0, tall_us = 0;
+  float tune[6] = {};  // TUNE
+
+  SAMEBITS_INLINE int64_t bytes() const {
+    return counter_bytes + 4 * (total_floats + int64_t{pool_rows} * partial_row_floats(columns));
+  }
+  SAMEBITS_INLINE Counters* counters() const { return static_cast<Counters*>(data); }
+  SAMEBITS_INLINE float* totals() const { return static_cast<float*>(data) + counter_bytes / 4; }
+  SAMEBITS_INLINE float* pool_row(int row) const { return totals() + total_floats + row * partial_row_floats(columns); }
 };
 
 // The planner's decisions.
 struct AttentionLaunch {
   AttentionSchedule schedule = AttentionSchedule::kWhole;
-  Divisor lanes{};
+  Runs runs{};
+  Divisor lanes{};  // on the CPU, and for MLA
+  Divisor parts{};  // of each unit under the split schedule
   int row_tile = 0, units = 0;
   Divisor units_per_sequence{};  // unless ragged
   Divisor ragged_pitch{};        // even_ragged_pitch()
@@ -79,6 +118,9 @@ struct AttentionLaunch {
   int resident_blocks = 0;                         // how many the device runs at once
   int min_shared_bytes = 0, max_shared_bytes = 0;  // of each
   PartialPool pool;
+  WorkQueue queue;
+
+  SAMEBITS_INLINE int64_t workspace_bytes() const { return pool.bytes() + queue.bytes(); }
 };
 
 struct AttentionParams {

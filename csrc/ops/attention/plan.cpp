@@ -13,7 +13,9 @@ namespace {
 
 using Schedule = AttentionSchedule;
 
-constexpr const char* kScheduleNames[] = {"whole", "split", "balanced", "prefill"};  // in the order of the enum
+constexpr const char* kScheduleNames[] = {"whole", "split", "balanced", "prefill",
+                                          "mixed"};  // in the order of the enum
+const char* name_of(Schedule schedule) { return kScheduleNames[static_cast<int>(schedule)]; }
 
 std::string why_invalid_shape(const AttentionProblem& p) {
   if (p.dtype != DType::kFloat16 && p.dtype != DType::kBFloat16 && p.dtype != DType::kFloat32) {
@@ -48,11 +50,8 @@ std::string why_invalid_options(const AttentionProblem& p) {
   if (o.window_right && *o.window_right < 0)
     return join_text("window_right needs to be 0 or more, got ", *o.window_right);
   if (o.window_right && *o.window_right > 0 && o.causal) return "window_right needs causal=False, got causal=True";
-  if (o.lanes && (*o.lanes < 1 || *o.lanes > kMaxLanes)) {
-    return join_text("lanes needs to be from 1 to ", kMaxLanes, ", got ", *o.lanes);
-  }
   if (o.schedule && !schedule_named(*o.schedule)) {
-    return join_text("schedule needs to be whole, split, balanced or prefill, got ", *o.schedule);
+    return join_text("schedule needs to be whole, split, balanced, prefill or mixed, got ", *o.schedule);
   }
   if (p.tree && !o.causal) return "parents needs causal=True, got causal=False";
   if (p.tree && !p.ragged && p.rows > kMaxTreeNodes) {
@@ -63,28 +62,37 @@ std::string why_invalid_options(const AttentionProblem& p) {
 
 int blocks_per_sm(const DeviceFacts& facts) { return facts.shared_bytes >= 2 * kAttentionSharedBytes + 1024 ? 2 : 1; }
 
+// Partials of one unit. With too few, its first part grows: these last to 2 million keys, and a slot's to 32,768.
+constexpr int kUnitPartials = 512, kSlotPartials = 64;
+constexpr int kLeastParts = 16;  // of the split schedule, which is blind to lengths
+
 class Planner {
  public:
   Planner(const AttentionProblem& problem, const DeviceFacts& facts)
       : p_(problem),
         facts_(facts),
         group_(problem.q_heads / problem.kv_heads),
-        lanes_(static_cast<int>(problem.options.lanes.value_or(kDefaultLanes))),
         resident_(facts.sm_count * blocks_per_sm(facts)) {}
 
   Schedule best_schedule() const {
     const int tile = row_tile();
-    if (lanes_ == 1) return prefill_pays() ? Schedule::kPrefill : Schedule::kWhole;
-    if (units(tile) <= max_split_units(tile)) return Schedule::kSplit;
-    if (prefill_pays()) return Schedule::kPrefill;
-    const bool can_balance = units(tile) <= kMaxBalancedUnits && balanced_slots(tile) > 0;
-    return can_balance ? Schedule::kBalanced : Schedule::kWhole;
+    const bool few_units = units(tile) <= max_split_units(tile);
+    if (few_units && (!has_queue() || folded_rows() <= tile)) return Schedule::kSplit;
+    // The decode kernel widens float8 in registers, which is the quicker for few rows.
+    if (has_queue() && (!is_float8() || p_.rows * group_ > (p_.ragged ? p_.batch : 1) * tile)) {
+      return p_.batch <= WorkQueue::kMaxSequences ? Schedule::kMixed : Schedule::kPrefill;
+    }
+    return why_not(Schedule::kBalanced).empty() && balanced_slots(tile) > 0 ? Schedule::kBalanced : Schedule::kWhole;
   }
 
   std::string why_not(Schedule schedule) const {
     const int tile = row_tile();
-    if (schedule == Schedule::kPrefill && !can_prefill()) {
-      return "schedule prefill needs SM90, a 16-bit cache, aligned rows, a head size up to 128 and no parents";
+    if (on_queue_kernel(schedule) && !has_queue()) {
+      return join_text("schedule ", name_of(schedule),
+                       " needs SM90, 16-bit queries, aligned rows and head sizes up to 256");
+    }
+    if (schedule == Schedule::kMixed && p_.batch > WorkQueue::kMaxSequences) {
+      return join_text("schedule mixed needs at most ", WorkQueue::kMaxSequences, " sequences, got ", p_.batch);
     }
     if (schedule == Schedule::kBalanced && (!facts_.is_cuda() || units(tile) > kMaxBalancedUnits)) {
       return join_text("schedule balanced needs a GPU and at most ", kMaxBalancedUnits, " row tiles");
@@ -96,53 +104,38 @@ class Planner {
   }
 
   AttentionLaunch launch(Schedule schedule) const {
-    const int tile = schedule == Schedule::kPrefill ? kPrefillRowTile : row_tile();
-    int64_t blocks = units(tile) * p_.kv_heads, slots = 0;
-    // One block can draw an SM's share of the memory's bandwidth, and fewer blocks leave fewer partials. With a float8
-    // or float32 cache a block's time is arithmetic, so balancing still aims to fill each SM.
-    const bool one_an_sm = blocks * (schedule == Schedule::kSplit ? lanes_ : 1) <= facts_.sm_count &&
-                           (schedule != Schedule::kBalanced || element_bytes(p_.cache_dtype) == 2);
-    const int resident = one_an_sm ? facts_.sm_count : resident_;
-    if (schedule == Schedule::kSplit) {
-      slots = units(tile);
-      blocks *= lanes_;
-    } else if (schedule == Schedule::kBalanced) {
-      slots = std::min(balanced_slots(tile), resident / (2 * p_.kv_heads));
-      // Split units make at most one wave of blocks, and each of them takes the place of a whole one.
-      if (slots > 0) blocks += std::min<int64_t>(resident / p_.kv_heads - 1, slots * (lanes_ - 1)) * p_.kv_heads;
-    }
+    const int tile = on_queue_kernel(schedule) ? kTallRowTile : row_tile();
     AttentionLaunch launch;
     launch.schedule = schedule;
-    launch.lanes = Divisor::of(lanes_);
+    launch.runs = Runs::of(keys_before(p_.options) / kKeyTile + 1, head_bucket(p_) > 128);
+    launch.lanes = Divisor::of(facts_.is_cuda() ? 0 : kCpuLanes);
+    launch.parts = Divisor::of(schedule == Schedule::kSplit ? split_parts(tile) : 1);
     launch.row_tile = tile;
     launch.units = static_cast<int>(units(tile));
     launch.units_per_sequence = Divisor::of(ceil_div<int64_t>(p_.rows * group_, tile));
     launch.ragged_pitch = even_ragged_pitch(p_.rows, p_.batch, group_, tile);
-    launch.blocks = static_cast<int>(blocks);
-    launch.resident_blocks = resident;
-    const int half_an_sm =
-        static_cast<int>(facts_.shared_bytes - 1024) / 2;  // each block also takes 1 KB for the system
-    launch.max_shared_bytes = blocks_per_sm(facts_) == 2 ? half_an_sm : static_cast<int>(facts_.shared_bytes);
-    // Blocks that should each have an SM ask for more than half of one. Otherwise a kernel that PDL starts early has
-    // them packed onto whichever SMs have room, and the crowded ones set its time.
-    launch.min_shared_bytes = one_an_sm && !shares_its_sm(schedule, tile) ? half_an_sm + 1024 : 0;
-    launch.pool = pool(tile, slots);
+    on_queue_kernel(schedule) ? plan_queue(launch) : plan_blocks(launch);
     return launch;
   }
 
-  // For a given row tile, the pool only grows with the batch and the row count.
+  // For a given row tile, the need only grows with the batch and the row count.
   int64_t max_workspace_bytes() const {
-    int64_t bytes = 0;
-    if (lanes_ == 1) return bytes;
+    int64_t bytes = has_queue() ? queue(Schedule::kMixed).bytes() : 0;
     for (int tile = smallest_tile(); tile <= tile_for(p_.rows * group_); tile *= 2) {
-      const int64_t slots = std::max(std::min(units(tile), max_split_units(tile)), balanced_slots(tile));
-      const bool capped = slots == slots_that_fit(tile);  // then fewer rows a slot may fill the limit more closely
-      bytes = std::max(bytes, capped ? kWorkspaceLimit : pool(tile, slots).bytes());
+      for (const Schedule schedule : {Schedule::kSplit, Schedule::kBalanced}) {
+        const int64_t slots =
+            schedule == Schedule::kSplit ? std::min(units(tile), max_split_units(tile)) : balanced_slots(tile);
+        const int64_t partials = std::max<int64_t>(slots * wanted_depth(schedule, slots), kUnitPartials);
+        const PartialPool one = pool(tile, 1, 1);
+        const int64_t wanted = slots * one.slot_bytes() + partials * one.partial_floats() * 4;
+        bytes = std::max(bytes, std::min(wanted, kWorkspaceLimit));
+      }
     }
     return bytes;
   }
 
  private:
+  bool is_float8() const { return p_.cache_dtype == DType::kFloat8E4M3; }
   int smallest_tile() const { return facts_.is_cuda() ? 8 : kCpuRowTile; }
 
   int tile_for(int64_t folded_rows) const {
@@ -164,49 +157,115 @@ class Planner {
                      : p_.batch * ceil_div<int64_t>(p_.rows * group_, tile);
   }
 
-  PartialPool pool(int tile, int64_t slots) const {
+  // The decode kernel, and the CPU.
+
+  void plan_blocks(AttentionLaunch& launch) const {
+    const Schedule schedule = launch.schedule;
+    const int tile = launch.row_tile;
+    int64_t blocks = units(tile) * p_.kv_heads * launch.parts, slots = 0;
+    // One block can draw an SM's share of the memory's bandwidth, and fewer blocks leave fewer partials. With a float8
+    // or float32 cache a block's time is arithmetic, so balancing still aims to fill each SM.
+    const bool one_an_sm =
+        blocks <= facts_.sm_count && (schedule != Schedule::kBalanced || element_bytes(p_.cache_dtype) == 2);
+    const int resident = one_an_sm ? facts_.sm_count : resident_;
+    if (schedule == Schedule::kSplit) {
+      slots = units(tile);
+    } else if (schedule == Schedule::kBalanced) {
+      slots = std::min(balanced_slots(tile), resident / (2 * p_.kv_heads));
+      // Cut units make at most one wave of blocks, and each of them takes the place of a whole one.
+      if (slots > 0) blocks += (resident / p_.kv_heads - 1) * p_.kv_heads;
+    }
+    launch.blocks = static_cast<int>(blocks);
+    launch.resident_blocks = resident;
+    const int half_an_sm = static_cast<int>(facts_.shared_bytes - 1024) / 2;  // the system takes 1 KB for each block
+    launch.max_shared_bytes = blocks_per_sm(facts_) == 2 ? half_an_sm : static_cast<int>(facts_.shared_bytes);
+    // Blocks that should each have an SM ask for more than half of one. Otherwise a kernel that PDL starts early has
+    // them packed onto whichever SMs have room, and the crowded ones set its time.
+    launch.min_shared_bytes = one_an_sm && !shares_its_sm(schedule, tile) ? half_an_sm + 1024 : 0;
+    if (slots == 0) return;
+    const int64_t room = (kWorkspaceLimit / slots - sizeof(PoolEntry)) / (4 * pool(tile, 1, 1).partial_floats());
+    launch.pool = pool(tile, slots, std::min(wanted_depth(schedule, slots), room));
+  }
+
+  int split_parts(int tile) const {
+    if (!facts_.is_cuda()) return kCpuLanes;
+    const int64_t jobs = std::max<int64_t>(units(tile) * p_.kv_heads, 1);
+    return clamp_to_int((jobs * kLeastParts <= facts_.sm_count ? facts_.sm_count : resident_) / jobs, 2, kUnitPartials);
+  }
+
+  int64_t wanted_depth(Schedule schedule, int64_t slots) const {
+    if (!facts_.is_cuda()) return kCpuLanes;
+    if (schedule == Schedule::kSplit) return kUnitPartials;
+    return std::max<int64_t>(kSlotPartials, kUnitPartials / std::max<int64_t>(slots, 1));
+  }
+
+  PartialPool pool(int tile, int64_t slots, int64_t depth) const {
     const int rows = clamp_to_int(p_.rows * group_, 1, tile);
-    return {nullptr, static_cast<int>(slots), static_cast<int>(p_.kv_heads), lanes_, rows, head_bucket(p_)};
+    return {nullptr, static_cast<int>(slots), static_cast<int>(p_.kv_heads), static_cast<int>(depth),
+            rows,    head_bucket(p_)};
   }
 
-  int64_t slots_that_fit(int tile) const { return kWorkspaceLimit / pool(tile, 1).slot_bytes(); }
+  int64_t slots_that_fit(int tile) const { return kWorkspaceLimit / pool(tile, 1, kCpuLanes).slot_bytes(); }
 
-  // Every lane of every unit can have a block at once.
+  // Every part of every unit can have a block at once.
   int64_t max_split_units(int tile) const {
-    const int64_t at_once = facts_.is_cuda() ? resident_ / (p_.kv_heads * lanes_) : (kCpuSplitBelow - 1) / p_.kv_heads;
-    return std::min(at_once, slots_that_fit(tile));
+    const int64_t jobs = facts_.is_cuda() ? resident_ / kLeastParts : kCpuSplitBelow - 1;
+    return std::min(jobs / p_.kv_heads, slots_that_fit(tile));
   }
 
-  // A unit is split only if it holds two blocks' share of the work.
+  // A unit is cut only if it holds two blocks' share of the work.
   int64_t balanced_slots(int tile) const {
-    return std::min({units(tile), resident_ / (2 * p_.kv_heads), slots_that_fit(tile)});
+    return facts_.is_cuda() ? std::min({units(tile), resident_ / (2 * p_.kv_heads), slots_that_fit(tile)}) : 0;
   }
 
   // Many rows over a few small tiles gain more from sharing an SM with the kernels around than a crowded SM costs them.
   bool shares_its_sm(Schedule schedule, int tile) const {
-    return schedule == Schedule::kSplit && tile >= 32 && p_.head_dim <= 64 && p_.keys <= 4 * kKeyTile * lanes_;
+    return schedule == Schedule::kSplit && tile >= 32 && head_bucket(p_) == 64 && p_.keys <= 4096;
   }
 
-  bool can_prefill() const {
-    return device_code(facts_).has_wgmma && p_.dtype != DType::kFloat32 && p_.cache_dtype == p_.dtype &&
-           head_bucket(p_) <= 128 && p_.aligned && !p_.tree;
+  // The queue kernel.
+
+  bool has_queue() const {
+    return device_code(facts_).has_wgmma && p_.dtype != DType::kFloat32 && head_bucket(p_) <= 256 && p_.aligned;
   }
 
-  // The prefill kernel never splits a unit, so it needs full tiles and enough of them to occupy the device.
-  bool prefill_pays() const {
-    return folded_rows() >= kPrefillRowTile && 2 * units(kPrefillRowTile) * p_.kv_heads >= facts_.sm_count &&
-           can_prefill();
+  WorkQueue queue(Schedule schedule) const {
+    WorkQueue queue;
+    queue.counter_bytes = sizeof(WorkQueue::Counters);
+    queue.columns = queue_value_columns(p_.head_dim, value_dim_of(p_), is_float8());
+    queue.total_floats = queue.columns > 128 ? facts_.sm_count * kTallRowTile * queue.columns : 0;
+    if (schedule == Schedule::kMixed) {
+      const int64_t room = (kWorkspaceLimit - queue.bytes()) / (4 * partial_row_floats(queue.columns));
+      const int64_t rows = (p_.ragged ? 1 : p_.batch) * p_.rows * p_.q_heads;
+      queue.pool_rows = static_cast<int>(std::min(rows * kUnitPartials, room));
+    }
+    return queue;
+  }
+
+  void plan_queue(AttentionLaunch& launch) const {
+    const int64_t items = launch.units * p_.kv_heads;
+    const bool block_each = launch.schedule == Schedule::kPrefill && items <= facts_.sm_count;
+    launch.blocks = block_each ? static_cast<int>(items) : facts_.sm_count;
+    launch.queue = queue(launch.schedule);
+    if (block_each) launch.queue.counter_bytes = 0;
+    set_tile_times(p_, facts_, launch.queue);
+    const float tune[6] = {1.05f, 4, 1 / 16.f, 0.75f, 0, 4};  // TUNE
+    std::copy_n(tune, 6, launch.queue.tune);                  // TUNE
+    if (const char* e = getenv("SB_TUNE")) {
+      float* t = launch.queue.tune;
+      sscanf(e, "%f %f %f %f %f %f", t, t + 1, t + 2, t + 3, t + 4, t + 5);
+    }  // TUNE
   }
 
   const AttentionProblem& p_;
   const DeviceFacts& facts_;
   const int64_t group_;
-  const int lanes_, resident_;
+  const int resident_;
 };
 
 const char* kernel_name(const AttentionProblem& problem, const DeviceFacts& facts, Schedule schedule) {
   if (!facts.is_cuda()) return "cpu";
-  if (schedule == Schedule::kPrefill) return "wgmma";
+  if (on_queue_kernel(schedule)) return "wgmma";
   return problem.dtype == DType::kFloat32 ? "fma" : "mma";
 }
 
@@ -249,7 +308,7 @@ AttentionPlan plan_of_launch(const std::string& problem, const AttentionLaunch& 
   plan.reason = problem;
   plan.estimated_us = std::numeric_limits<double>::infinity();
   if (!plan.supported) return plan;
-  plan.schedule = kScheduleNames[static_cast<int>(launch.schedule)];
+  plan.schedule = name_of(launch.schedule);
   plan.lanes = launch.lanes;
   plan.row_tile = launch.row_tile;
   plan.blocks = launch.blocks;
@@ -261,7 +320,7 @@ AttentionPlan plan_attention(const AttentionProblem& problem, const DeviceFacts&
   AttentionPlan plan = plan_of_launch(why, launch);
   if (!plan.supported) return plan;
   plan.kernel = kernel_name(problem, facts, launch.schedule);
-  plan.workspace_bytes = launch.pool.bytes();
+  plan.workspace_bytes = launch.workspace_bytes();
   plan.max_workspace_bytes = problem.options.schedule ? kWorkspaceLimit : Planner(problem, facts).max_workspace_bytes();
   estimate_attention_cost(problem, facts, launch, plan);
   return plan;

@@ -42,6 +42,8 @@ double visible_pairs(const AttentionOptions& options, double rows, double keys);
 // The time that streaming `bytes` from memory takes.
 double reading_us(double bytes, const DeviceFacts& facts);
 
+void set_tile_times(const AttentionProblem& problem, const DeviceFacts& facts, WorkQueue& queue);
+
 // Fills in the plan's FLOPs, bytes and time.
 void estimate_attention_cost(const AttentionProblem& problem, const DeviceFacts& facts, const AttentionLaunch& launch,
                              AttentionPlan& plan);

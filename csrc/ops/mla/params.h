@@ -2,7 +2,7 @@
 // indices; tile t belongs to lane (t / run) % lanes; a lane is one online-softmax chain over its tiles, ascending, the
 // extra cache's last; lanes are folded left to right, and the sink comes last. A schedule only decides who runs what.
 //
-// A fold moves 2 KB a row, which for 64 rows takes as long as a tile does. So, unlike attention, a lane takes a run.
+// A fold moves 2 KB a row, which for 64 rows takes as long as a tile does. So a lane takes a run of tiles at a time.
 #pragma once
 
 #include "ops/attention/params.h"
@@ -12,7 +12,7 @@ namespace samebits {
 
 // The defaults suit a small batch, where latency counts: 8,192 keys fill the lanes, and 2,048 indices half of them.
 inline constexpr int kDenseRun = 4, kSparseRun = 2;
-inline constexpr int kDefaultMlaLanes = 32;
+inline constexpr int kDefaultMlaLanes = 32, kMaxMlaLanes = 256;
 
 // The tensor-core kernels. A slab is 64 keys by 64 columns in 16 bits. The ring of keys is filled and freed in panels
 // of three slabs, a third of the largest tile.

@@ -32,8 +32,11 @@ std::string why_invalid(const MlaProblem& p, const DeviceFacts& facts) {
     return join_text("indices needs from 0 to ", kMaxPositions, " entries a row, got ", *p.topk);
   }
   const MlaOptions& o = p.options;
-  if (o.schedule && schedule_named(*o.schedule).value_or(Schedule::kPrefill) == Schedule::kPrefill) {
+  if (o.schedule && on_queue_kernel(schedule_named(*o.schedule).value_or(Schedule::kPrefill))) {
     return join_text("schedule needs to be whole, split or balanced, got ", *o.schedule);
+  }
+  if (o.lanes && (*o.lanes < 1 || *o.lanes > kMaxMlaLanes)) {
+    return join_text("lanes needs to be from 1 to ", kMaxMlaLanes, ", got ", *o.lanes);
   }
   if (o.kernel && *o.kernel != "mma" && *o.kernel != "wgmma") {
     return join_text("kernel needs to be mma or wgmma, got ", *o.kernel);
@@ -193,9 +196,7 @@ class Planner {
 
 }  // namespace
 
-AttentionOptions as_attention_options(const MlaOptions& options) {
-  return {options.causal, options.window, {}, options.lanes, {}};
-}
+AttentionOptions as_attention_options(const MlaOptions& options) { return {options.causal, options.window, {}, {}}; }
 
 MlaChoice choose_mla_launch(const MlaProblem& problem, const DeviceFacts& facts) {
   if (std::string why = why_invalid(problem, facts); !why.empty()) return {why, {}, {}};

@@ -16,9 +16,7 @@ WRITE_FIELDS: dict[str, Any] = {
     "lacks": frozenset({"padding"}),  # to a write, left padding is only another position
 }
 BAD_NORM_OPTIONS = {"eps": [-1.0, *NOT_FINITE], "weight_offset": NOT_FINITE}
-BAD_QUERY_OPTIONS: dict[str, list[Any]] = {
-    "lanes": [0, -1, 257, 1 << 40], "scale": NOT_FINITE, "schedule": ["fast", ""], "window": [0, -1],
-}  # fmt: skip
+BAD_QUERY_OPTIONS: dict[str, list[Any]] = {"scale": NOT_FINITE, "schedule": ["fast", ""], "window": [0, -1]}
 
 
 def batch_and_rows(inputs: Inputs) -> tuple[int, int]:
@@ -93,13 +91,12 @@ def float8_pages(inputs: Inputs, *shape: int) -> Arguments:
 
 
 def every_query_argument(inputs: Inputs, key_dim: int, value_dim: int) -> Arguments:
-    """What both attention ops take for three ragged rows. With few lanes, they need little workspace."""
+    """What both attention ops take for three ragged rows."""
     return {
         "q": inputs.normal(1, 4, 3, key_dim),
         "seq_lens": inputs.ints([9, 5]),
         "row_offsets": inputs.ints([0, 1, 3]),
         "sinks": inputs.normal(4),
-        "lanes": 2,
         "return_lse": True,
         "out": inputs.blank(1, 4, 3, value_dim),
         "lse": inputs.blank(1, 4, 3, dtype=torch.float32),

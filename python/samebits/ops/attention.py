@@ -11,7 +11,7 @@ from samebits._host import AttentionPlan, DeviceFacts
 from samebits.ops.device import DeviceLike, device_facts
 from samebits.ops.library import dtype_name, lse_like, ops, output_like, refuse_gradients
 
-Schedule = Literal["whole", "split", "balanced", "prefill"]
+Schedule = Literal["whole", "split", "balanced", "prefill", "mixed"]
 
 
 @overload
@@ -47,7 +47,6 @@ def attention(  # type: ignore[misc]  # the overloads only tell the result's typ
     key_starts: Tensor | None = None,
     row_offsets: Tensor | None = None,
     parents: Tensor | None = None,
-    lanes: int | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
     lse: Tensor | None = None,
@@ -70,7 +69,6 @@ def attention(  # type: ignore[misc]  # the overloads only tell the result's typ
         key_starts: `[B]`, the slot where each sequence begins.
         row_offsets: `[B + 1]`, for ragged rows: `q` is then `[1, Hq, total rows, D]`.
         parents: `[B, n]`, for tree drafts: each row's parent among its sequence's rows, or -1.
-        lanes: softmax chains per row, 16 by default. The one setting that changes bits.
         return_lse: also return the float32 log of each row's denominator, `[B, Hq, n]`.
         out, lse: buffers for the results.
         workspace: uint8, of at least `plan_attention(...).workspace_bytes`.
@@ -86,7 +84,7 @@ def attention(  # type: ignore[misc]  # the overloads only tell the result's typ
         lse = lse_like(q, lse)
     ops.attention.default(
         out, q, k_cache, v_cache, seq_lens, block_table, scale, causal, window, window_right, softcap, sinks,
-        alibi_slopes, k_scale, v_scale, key_starts, row_offsets, parents, lanes, lse, workspace, schedule,
+        alibi_slopes, k_scale, v_scale, key_starts, row_offsets, parents, lse, workspace, schedule,
     )  # fmt: skip
     return (out, lse) if return_lse and lse is not None else out
 
@@ -130,7 +128,6 @@ def plan_attention(
     ragged: bool = False,
     tree: bool = False,
     aligned: bool = True,
-    lanes: int | None = None,
     schedule: Schedule | None = None,
     device: DeviceLike | DeviceFacts = None,
 ) -> AttentionPlan:
@@ -147,5 +144,5 @@ def plan_attention(
     """
     return _host.plan_attention(
         device_facts(device), batch, rows, q_heads, kv_heads, head_dim, keys, dtype_name(dtype),
-        dtype_name(cache_dtype or dtype), ragged, tree, aligned, causal, window, window_right, lanes, schedule, value_dim,
+        dtype_name(cache_dtype or dtype), ragged, tree, aligned, causal, window, window_right, schedule, value_dim,
     )  # fmt: skip

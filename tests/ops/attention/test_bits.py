@@ -26,9 +26,9 @@ OPTIONS = {
     "alibi": lambda: {"alibi_slopes": 2.0 ** -torch.arange(1, 9)},
     "alibi by sequence": lambda: {"alibi_slopes": torch.rand(4, 8) / 8},
     "key starts": lambda: {"key_starts": ints([333, 64, 5, -100])},
-    "one lane": lambda: {"lanes": 1},
-    "odd lanes": lambda: {"lanes": 5},
-    "many lanes": lambda: {"lanes": 40},
+    "narrower values": lambda: {"head_dim": 192, "value_dim": 128},
+    "wider values": lambda: {"value_dim": 144},
+    "wide heads": lambda: {"head_dim": 256},
     "ragged": lambda: {"rows": [1, 40, 0, 5]},
     "ragged tree": lambda: {"rows": [3, 0, 0, 4], "parents": ints([[-1, 0, 0, -1, -1, 1, 0]])},
     "tree": lambda: {"parents": ints([[-1, 0, 0, 2, 1, 3]] * 4)},
@@ -58,7 +58,7 @@ def draw_case(rng):
         "sinks": torch.randn(kv_heads * group).to(rng.choice([dtype, torch.float32])),
         "alibi_slopes": torch.rand(kv_heads * group) / 50,
         "key_starts": ints([rng.randint(-200, 100) for _ in range(batch)]),
-        "lanes": rng.choice([1, 2, 7, 32]),
+        "value_dim": rng.choice([16, 50, 128, 256]),
         "float8": rng.choice(["none", "tensor", "head", "token"]),
     }
     options = {name: value for name, value in candidates.items() if rng.random() < 0.3}
@@ -78,7 +78,7 @@ def test_drawn_combinations_of_options(device, seed):
     check_promise(case, steps=3)
 
 
-@pytest.mark.parametrize("position", [60, 250, 1020])
+@pytest.mark.parametrize("position", [60, 250, 1020, 4090])
 def test_verify_rows_across_tile_edges(device, dtype, position):
     longest = random_case(dtype, [position + 16], 16, head_dim=128)
     steps = torch.cat([longest.decode_step(row).run()[0] for row in range(16)], 2)
@@ -87,13 +87,52 @@ def test_verify_rows_across_tile_edges(device, dtype, position):
         assert_same_bits(verify.run()[0], steps[:, :, :rows])
 
 
-@pytest.mark.parametrize("head_dim", [40, 64, 128])
-@pytest.mark.parametrize("options", [{}, {"window": 200}, {"lanes": 2}, {"causal": False}])
+@pytest.mark.parametrize("head_dim", [40, 64, 128, 256])
+@pytest.mark.parametrize("options", [{}, {"window": 200, "softcap": 20.0}, {"float8": "token"}, {"causal": False}])
 @pytest.mark.slow
 def test_prefill(device, dtype, head_dim, options):
     case = random_case(dtype, [1200, 300], 300, (6, 2), head_dim, **options)
     check_accuracy(case)
     check_promise(case)
+
+
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+@pytest.mark.parametrize("window", [None, 700, 5000])
+@pytest.mark.slow
+def test_long_contexts_whose_runs_have_grown(device, head_dim, window):
+    case = random_case(torch.bfloat16, [66_000, 16_390, 4_100], 9, (4, 1), head_dim, window=window)
+    check_accuracy(case)
+    check_promise(case, steps=2)
+
+
+def test_a_window_that_hides_nothing_changes_no_bit(device, dtype):
+    for length in (1024, 1025, 4097):
+        case = random_case(dtype, [length], 2)
+        assert_same_bits(case.run(window=length), case.run())
+
+
+SERVED = {
+    "decode rows and prompts": ([(1, 3000), (1, 70), (700, 700), (1, 9000), (300, 5000), (0, 40), (5, 1200)], (16, 4)),
+    "a chunk that is cut": ([(346, 2726)], (24, 8)),
+    "verify passes": ([(13, 7000), (13, 900), (13, 13), (13, 2500)], (32, 4)),
+    "many sequences": ([(1 + i % 3, 3 + i * 37 % 500) for i in range(1000)] + [(1, 4000)], (4, 1)),
+    "more sequences than the plan holds": ([(1, 1 + i * 37 % 300) for i in range(1100)] + [(200, 300)], (4, 2)),
+    "more cuts than the plan holds": ([(1, 3000)] * 200, (2, 1)),
+    "more partials than the pool holds": ([(32, 60_000), (32, 50_000)], (32, 8)),
+}
+
+
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+@pytest.mark.parametrize("bad_value", [False, True])
+@pytest.mark.parametrize("name", SERVED)
+def test_a_servers_call_has_the_bits_of_the_plainest_schedule(cuda, name, bad_value, head_dim):
+    (rows, lens), heads = map(list, zip(*SERVED[name][0], strict=True)), SERVED[name][1]
+    case = random_case(torch.bfloat16, lens, rows, heads, head_dim)
+    if bad_value:
+        case.v[torch.arange(len(lens)), 0, ints(lens) - 1, 3] = NAN
+    want, paged = case.run(schedule="whole"), case.paged(16, tokens_first=True)
+    for schedule in (None, *case.schedules()):
+        assert_same_bits(paged.run(schedule=schedule), want, f"with schedule {schedule}")
 
 
 def test_a_full_tree_across_a_tile_edge(device, dtype):

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from attention_cases import SCALES, Case, check_accuracy, random_case, random_parents
+from attention_cases import SCALES, SCHEDULES, Case, check_accuracy, random_case, random_parents
 from drawing import drawn
 from host_calls import run_on, unwritten
 from samebits import reference
@@ -31,7 +31,7 @@ def draw_case(draw):
         sinks=lambda: torch.randn(heads).to(draw.choice("sinks", dtype, torch.float32)),
         alibi_slopes=lambda: torch.rand(draw.choice("slopes", (heads,), (batch, heads))) / 50,
         key_starts=lambda: ints([draw.integer("key start", -200, 100) for _ in lens]),
-        lanes=lambda: draw.size("lanes", 1, 40),
+        value_dim=lambda: draw.size("value size", max(head_dim // 2, 1), min(2 * head_dim, 512)),
         float8=lambda: draw.choice("float8", "none", "tensor", "head", "token"),
     )
     if "causal" in options:
@@ -72,8 +72,8 @@ def test_attention(draw, device):
     result = run(case.call())
     check_accuracy(case, result)
 
-    schedule, moved = draw.choice("schedule", "whole", "split", "balanced", "prefill"), elsewhere(draw, case)
-    aligned = schedule == "prefill" or None
+    schedule, moved = draw.choice("schedule", *SCHEDULES), elsewhere(draw, case)
+    aligned = schedule in ("prefill", "mixed") or None
     schedule = schedule if case.plan(schedule, device).supported else None
     assert_same_bits(run(draw.layout(moved.call(), aligned), schedule=schedule), result, "in another layout")
 

@@ -4,19 +4,31 @@ import pytest
 import torch
 
 import samebits
-from attention_cases import random_case
+from attention_cases import SCHEDULES, random_case
 from support import NAN, assert_same_bits, capture, ints
 
 
-@pytest.mark.parametrize("schedule", [None, "whole", "balanced"])
+@pytest.mark.parametrize("schedule", SCHEDULES)
 def test_one_graph_serves_every_length(cuda, dtype, schedule):
     case = random_case(dtype, [8192, 8192])
+    schedule = schedule if schedule in case.schedules() else None
     lens, out = ints([1, 1]), torch.empty_like(case.q)
     graph = capture(lambda: samebits.attention(case.q, case.k, case.v, lens, out=out, schedule=schedule))
     for replayed in ([8192, 3], [257, 0], [2, 4097]):
         lens.copy_(ints(replayed))
         graph.replay()
         assert_same_bits(out, samebits.attention(case.q, case.k, case.v, lens))
+
+
+def test_one_graph_serves_every_mix(cuda):
+    case = random_case(torch.bfloat16, [3000] * 6, [100] * 6, (16, 4), 128)
+    lens, offsets, out = ints(case.lens), case.options["row_offsets"], torch.empty_like(case.q)
+    graph = capture(lambda: samebits.attention(case.q, case.k, case.v, lens, row_offsets=offsets, out=out))
+    for rows in ([1] * 6, [595, 1, 1, 1, 1, 1], [0, 8, 8, 300, 0, 1], [0] * 6):
+        offsets.copy_(ints([0, *rows]).cumsum(0))
+        lens.copy_(torch.randint(600, 3000, (6,)))
+        graph.replay()
+        assert_same_bits(out, samebits.attention(case.q, case.k, case.v, lens, row_offsets=offsets, schedule="whole"))
 
 
 def test_a_graphs_workspace_does_not_go_stale(cuda):
@@ -64,11 +76,12 @@ def test_each_stream_sees_its_own_work(cuda):
         assert (outs.flatten(1) == 2 * torch.arange(200)[:, None] + index).all()
 
 
-@pytest.mark.parametrize("schedule", ["whole", "split", "balanced"])
+@pytest.mark.parametrize("schedule", SCHEDULES)
 def test_a_kernel_that_starts_early_sees_what_the_one_in_front_wrote(cuda, schedule):
     """Our own kernels write the next ones' weights, queries, keys and lengths."""
     x, w = torch.randn(2048, 4096).bfloat16(), torch.randn(512, 4096).bfloat16() / 64
     case = random_case(torch.bfloat16, [2048], 1, (8, 1), 256)
+    schedule = schedule if schedule in case.schedules() else None
     peaked = torch.nn.functional.one_hot(torch.tensor([1500]), 2048).float()
 
     def chain(between):

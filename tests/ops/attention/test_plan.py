@@ -18,11 +18,14 @@ def plan(batch=1, rows=1, keys=8192, heads=(32, 8), head_dim=128, device=H100, *
     ("arguments", "kernel", "schedule"),
     [
         ({}, "mma", "split"),
-        ({"batch": 64}, "mma", "balanced"),
-        ({"batch": 4096}, "mma", "whole"),
-        ({"lanes": 1}, "mma", "whole"),
+        ({"batch": 64}, "wgmma", "mixed"),
+        ({"batch": 4096}, "wgmma", "prefill"),
+        ({"batch": 4096, "device": CARDS["A100"]}, "mma", "whole"),
+        ({"batch": 64, "cache_dtype": torch.float8_e4m3fn}, "mma", "balanced"),
+        ({"rows": 2048, "cache_dtype": torch.float8_e4m3fn, "head_dim": 256}, "wgmma", "mixed"),
+        ({"rows": 2048, "head_dim": 192, "value_dim": 128}, "wgmma", "mixed"),
         ({"dtype": torch.float32}, "fma", "split"),
-        ({"rows": 2048}, "wgmma", "prefill"),
+        ({"rows": 2048}, "wgmma", "mixed"),
         ({"rows": 2048, "device": CARDS["A100"]}, "mma", "balanced"),
         ({"rows": 2048, "device": DeviceFacts(architectures="8.0+PTX")}, "mma", "balanced"),
         ({"batch": 64, "device": "cpu"}, "cpu", "whole"),
@@ -43,7 +46,8 @@ def test_choices(arguments, kernel, schedule):
         ({"cache_dtype": torch.float16}, "k_cache needs dtype bfloat16 or float8_e4m3fn"),
         ({"rows": 65, "tree": True}, "at most 64 nodes"),
         ({"window": 0}, "window needs"),
-        ({"lanes": 0}, "lanes needs"),
+        ({"value_dim": 0}, "v_cache needs a head size"),
+        ({"batch": 1025, "schedule": "mixed"}, "at most 1024 sequences"),
         ({"batch": -1}, "rows times heads"),
         ({"batch": 2**40, "rows": 2**40}, "rows times heads"),
         ({"batch": 4096, "schedule": "split"}, "workspace limit"),
@@ -71,18 +75,17 @@ def test_flops_and_bytes():
     assert plan(rows=4, keys=10).flops == 4 * 32 * 128 * (7 + 8 + 9 + 10)
     assert plan(rows=4, keys=10, causal=False).flops == 4 * 32 * 128 * 40
     assert plan(rows=4, keys=10, causal=False, window=8, window_right=1).flops == 4 * 32 * 128 * (8 + 9 + 9 + 8)
+    assert plan(value_dim=64).flops == 2 * 32 * (128 + 64) * 8192
     assert plan(window=100).bytes_moved == plan(keys=100).bytes_moved
     assert plan(cache_dtype=torch.float8_e4m3fn).bytes_moved == 2 * 128 * (8 * 8192 + 2 * 32)
 
 
 @pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize("ragged", [False, True])
-@pytest.mark.parametrize(
-    ("heads", "head_dim", "lanes"), [((32, 8), 128, None), ((9, 3), 64, None), ((71, 1), 512, 256), ((4, 4), 256, 2)]
-)
-def test_one_bounded_workspace_covers_every_smaller_call(card, ragged, heads, head_dim, lanes):
+@pytest.mark.parametrize(("heads", "head_dim"), [((32, 8), 128), ((9, 3), 64), ((71, 1), 512), ((4, 4), 256)])
+def test_one_bounded_workspace_covers_every_smaller_call(card, ragged, heads, head_dim):
     sizes = [1, 2, 3, 5, 8, 9, 16, 17, 33, 64, 300, 1025]
-    options = {"heads": heads, "head_dim": head_dim, "lanes": lanes, "ragged": ragged, "device": CARDS[card]}
+    options = {"heads": heads, "head_dim": head_dim, "ragged": ragged, "device": CARDS[card]}
     plans = {size: plan(*size, **options) for size in itertools.product(sizes, sizes)}
     for (batch, rows), large in plans.items():
         assert large.supported

@@ -1,5 +1,8 @@
 // attention: where a unit's queries, keys and outputs are. lanes.h deals the work, and attention_tile.h does it. Only
-// keys that some row of the unit sees are read. ops/attention/params.h has the order of sums.
+// keys that some row of the unit sees are read.
+//
+// Order of sums: tile t belongs to lane t % 16; a lane is one online-softmax chain over its tiles, ascending; lanes are
+// folded left to right, and the sink comes last.
 #include "ops/attention/cpu/lanes.h"
 
 namespace samebits::cpu {
@@ -18,10 +21,7 @@ class AttentionReader;
 struct AttentionJob : UnitRows {
   using Reader = AttentionReader;
 
-  // A tree node may lie at any depth up to its row's number.
-  KeyRange keys = unit.count == 0
-                      ? KeyRange{0, 0}
-                      : visible_keys(p, unit.sequence, unit.sequence.tree ? 0 : query(0), query(unit.count - 1));
+  KeyRange keys = unit_keys(p, unit);
 
   int tiles() const { return keys.tiles(); }
   int chains() const { return lesser<int>(tiles(), p.launch.lanes); }

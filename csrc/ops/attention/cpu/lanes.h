@@ -79,7 +79,7 @@ template <class Job>
 void store_partials(const Job& job, int slot, Span chains) {
   const PartialPool& pool = job.p.launch.pool;
   run_chains(job, chains, [&](int chain, int row, const Partial& partial) {
-    float* stored = pool.partial(slot, job.kv_head, chain, row);
+    float* stored = pool.partial(slot * pool.depth + chain, job.kv_head, row);
     std::memcpy(stored, partial.values, job.p.cache.v.width * sizeof(float));
     stored[pool.columns] = partial.max;
     stored[pool.columns + 1] = partial.sum;
@@ -92,7 +92,7 @@ void fold_partials(const Job& job, int slot, int row) {
   SoftmaxRow total;
   total.clear(job.p.cache.v.width);
   for (int chain = 0; chain < job.chains(); ++chain) {
-    const float* stored = pool.partial(slot, job.kv_head, chain, row);
+    const float* stored = pool.partial(slot * pool.depth + chain, job.kv_head, row);
     total.fold({stored, stored[pool.columns], stored[pool.columns + 1]}, job.p.cache.v.width);
   }
   job.finish(row, total);

@@ -1,14 +1,14 @@
 // attention's decode kernel, for any device from SM80 on and any options.
 //
-// A block owns one work item: up to 32 packed rows of one KV head, and a range of lanes. Two producer warps stream keys
-// and values into shared memory (panel_loader.cuh). Four consumer warps share the rows (decode_rows.cuh): in a
-// step (decode_step.cuh) each scores 16 of the tile's 64 keys, they agree on the maxima, and each then accumulates a
-// quarter of the value columns. ops/attention/params.h has the order of sums.
+// A block owns one work item: up to 32 packed rows of one KV head, and a part of their keys. Two producer warps stream
+// keys and values into shared memory (tile_loader.cuh). Four consumer warps share the rows (decode_rows.cuh): in a step
+// (decode_step.cuh) each scores 16 of the tile's 64 keys, they agree on the maxima, and each then accumulates a quarter
+// of the value columns. ops/attention/runs.h has the order of sums.
 #pragma once
 
 #include "ops/attention/cuda/decode_rows.cuh"
 #include "ops/attention/cuda/kernels.cuh"
-#include "ops/attention/cuda/panel_loader.cuh"
+#include "ops/attention/cuda/tile_loader.cuh"
 
 namespace samebits::cuda {
 
@@ -16,7 +16,19 @@ namespace samebits::cuda {
 inline constexpr int kPrefetchBytes = 64 * 1024;
 
 template <class S>
-using DecodeLoader = PanelLoader<S, DecodeShared<S>>;
+SAMEBITS_DEVICE void load_tiles(const AttentionParams& p, const CacheMaps& maps, const Pass& pass,
+                                DecodeShared<S>& shared, int side, RingCursor& cursor, int stages) {
+  TileLoader<typename S::Layout> loader(p, maps, pass, side);
+  for (TileWalk walk(pass); !walk.done(pass); walk.advance(pass)) {
+    loader.locate(walk, shared.paths, shared.sources[side]);
+#pragma unroll 1
+    for (int panel = 0; panel < S::kPanels; ++panel, cursor.advance(stages)) {
+      shared.barriers[side].wait_until_empty(cursor);
+      loader.copy(shared_address(shared.panel(side, cursor.stage)), panel, shared.sources[side],
+                  shared.token_scales[side][S::kFloat8 ? cursor.stage : 0], shared.barriers[side].filled[cursor.stage]);
+    }
+  }
+}
 
 // Lengths that are being written may look different to each warp.
 SAMEBITS_DEVICE WorkItem as_thread_0_saw(const WorkItem& own, WorkItem& in_shared_memory) {
@@ -45,11 +57,11 @@ __global__ void __launch_bounds__(S::kThreads, 2)
   const int side = uniform_warp_id() - S::kComputeWarps;
   let_next_kernel_start();
   touch_arguments(p, *reinterpret_cast<uint32_t*>(shared.slopes));
-  shared.init(S::kComputeWarps);
+  shared.init();
 
   // The first wave finds its work before the previous kernel has ended, from lengths that may still change, and gives
-  // L2 a hint while the memory bus is idle. Under the split schedule it then runs that guess, since a wrong one only
-  // spoils the block's own partial: a loader reads the lengths again meanwhile, and if they differ all is redone.
+  // L2 a hint while the memory bus is idle. Under the split schedule it then runs that guess, while a consumer reads
+  // the lengths again. If they differ, nothing is stored and all is redone.
   const bool first_wave = kStartsEarly && blockIdx.x < p.launch.resident_blocks;
   RingCursor cursor;
 #pragma unroll 1
@@ -63,24 +75,22 @@ __global__ void __launch_bounds__(S::kThreads, 2)
       break;
     }
     if (item.unit.sequence.tree) load_paths(p, item.unit.sequence, shared);
-    const Pass first_pass = pass_for(p, item, item.unit, shared.paths);
+    const Pass first_pass(p, item.unit, item.kv_head, item.tiles, shared.paths);
     if (early) {
-      constexpr int kSteps = kPrefetchBytes / (2 * S::kPanels * S::kPanelBytes);
-      if (side >= 0) DecodeLoader<S>(p, maps, first_pass, shared, side).prefetch(kSteps);
+      constexpr int kSteps = kPrefetchBytes / (2 * S::kPanels * S::Layout::kBytes);
+      if (side >= 0) TileLoader<typename S::Layout>(p, maps, first_pass, side).prefetch(kSteps);
       if (p.launch.schedule != AttentionSchedule::kSplit) continue;
       wait_for_earlier_kernels();
     }
     write_directory(p, item);
 
     bool guessed_wrong = false;
-    const auto any = [](bool vote) { return __syncthreads_or(vote); };
-    for_each_pass(p, item, first_pass, shared.pass, shared.paths, any, [&](const Pass& pass) {
-      if (side < 0) return DecodeRows<S>(p, shared).run(pass, cursor, stages);
-      DecodeLoader<S>(p, maps, pass, shared, side).run(cursor, stages);
-      if (early && side == kKeys) guessed_wrong = !(unit_at(p, shared.guess.share.unit, S::kRows) == shared.guess.unit);
+    for_each_pass(p, item, first_pass, shared.pass, shared.paths, [&](const Pass& pass) {
+      if (side < 0) return DecodeRows<S>(p, shared).run(pass, cursor, stages, early, guessed_wrong);
+      load_tiles<S>(p, maps, pass, shared, side, cursor, stages);
       return false;
     });
-    if (!early || !any(guessed_wrong)) break;
+    if (!early || !__syncthreads_or(guessed_wrong)) break;
   }
   if (p.launch.pool.slots == 0) clear_unowned_rows<typename S::Element>(p);  // or else the fold kernel does
 }
@@ -96,14 +106,14 @@ void launch_decode_instance(const Backend& backend, const AttentionParams& p) {
   }
   using S = DecodeShape<T, Stored, kHeadBucket, kRowTile>;
   using Shared = DecodeShared<S>;
-  static_assert(Shared::bytes(1) <= kAttentionSharedBytes && S::kPanelBytes >= kMaxBalancedUnits * sizeof(int));
+  static_assert(Shared::bytes(1) <= kAttentionSharedBytes && S::Layout::kBytes >= kMaxBalancedUnits * sizeof(int));
   int stages = S::kMaxStages;
   while (Shared::bytes(stages) > p.launch.max_shared_bytes) --stages;
   const int shared_bytes = greater(Shared::bytes(stages), p.launch.min_shared_bytes);
   // With no sequences there are no blocks, yet there may be unowned rows to clear.
   launch_kernel<decode_kernel<S>>("attention", backend,
                                   {greater(p.launch.blocks, 1), S::kThreads, shared_bytes, Carveout::kLargest}, p,
-                                  stages, CacheMaps::of<S>(backend, p));
+                                  stages, CacheMaps::of<typename S::Layout>(backend, p));
 }
 
 template <class T, class Stored>

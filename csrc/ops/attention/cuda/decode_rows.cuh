@@ -1,8 +1,8 @@
-// The decode kernel's consumer warps: they take a pass's rows through its lanes, and store the result.
+// The decode kernel's consumer warps: they take a pass's rows through its runs, and store the result.
 #pragma once
 
 #include "ops/attention/cuda/decode_step.cuh"
-#include "ops/attention/cuda/output.cuh"
+#include "ops/attention/cuda/partials.cuh"
 
 namespace samebits::cuda {
 
@@ -11,26 +11,33 @@ class DecodeRows {
  public:
   SAMEBITS_DEVICE DecodeRows(const AttentionParams& p, DecodeShared<S>& shared) : p_(p), shared_(shared) {}
 
-  // Returns whether this thread stored a NaN.
-  SAMEBITS_DEVICE bool run(const Pass& pass, RingCursor& cursor, int stages) {
-    TileWalk walk(pass);
-    if (!walk.done(pass)) load_queries(pass);
+  // Returns whether this thread stored a NaN. If the pass is `guessed` and turns out `wrong`, nothing is stored.
+  SAMEBITS_DEVICE bool run(const Pass& pass, RingCursor& cursor, int stages, bool guessed, bool& wrong) {
+    load_queries(pass);
     DecodeStep<S> step(p_, pass, shared_, cursor, stages);
+    const bool differs = guessed && !(unit_at(p_, shared_.guess.share.unit, S::kRows) == shared_.guess.unit);
     wait_for_copies<0>();
-    S::sync_compute_warps();
+    wrong |= any_of_threads<S::kComputeThreads>(1, differs);
 
-    // The fold goes left to right, so only a block that starts at lane 0 may join its lanes before they are stored.
-    const bool folds = pass.lane_begin == 0 && pass.lane_end > 1;
-    FoldedLanes<S> folded;
+    FoldedRuns<S> folded;
+    WeightSums<S> sums;
     bool saw_nan = false;
-    for (int lane = pass.lane_begin; lane < pass.lane_end; ++lane) {
-      const bool last = lane + 1 == pass.lane_end;
-      if (folds && walk.lane != lane && !last) continue;
-      State chain = State::empty();
-      for (; walk.lane == lane; walk.advance(pass)) step.run(chain, walk);
-      if (folds) folded.fold_into(chain, shared_);
-      if (folds && !last) continue;
-      saw_nan |= shared_.pass.item.share.slot >= 0 ? store_partial(chain, lane) : store_output(chain);
+    TileWalk walk(pass);
+    for (int run = 0; !walk.done(pass); ++run) {
+      State state = State::empty();
+      sums.open_run();
+      do {
+        step.run(state, sums, walk);
+        walk.advance(pass);
+      } while (!walk.done(pass) && !walk.opens_run(p_, pass));
+
+      const WorkItem& item = shared_.pass.item;
+      const bool folds = item.share.part == 0 && (run > 0 || !walk.done(pass));
+      sums.close_run(folds);
+      if (folds) folded.fold_into(state, shared_);
+      if (wrong || (folds && !walk.done(pass))) continue;
+      saw_nan |= item.partials > 0 ? store_partial(state, sums, item.first_partial + (folds ? 0 : run))
+                                   : store_output(state, sums);
     }
     return saw_nan;
   }
@@ -74,33 +81,31 @@ class DecodeRows {
     return saw_nan;
   }
 
-  SAMEBITS_DEVICE bool store_partial(const State& state, int lane) const {
-    constexpr int kRowFloats = PartialPool::row_floats_for(S::kHeadDim);
+  SAMEBITS_DEVICE bool store_partial(const State& state, const WeightSums<S>& sums, int index) const {
+    constexpr int kRowFloats = partial_row_floats(S::kHeadDim);
     const PassRecord& pass = shared_.pass;
     const int count = pass.count;
-    float* partials =
-        p_.launch.pool.partial(pass.item.share.slot, pass.item.kv_head, lane, pass.first - pass.item.unit.first);
+    float* partials = p_.launch.pool.partial(index, pass.item.kv_head, pass.first - pass.item.unit.first);
     bool saw_nan = false;
     State::for_each_row([&](int f, int odd) {
-      const bool real = S::row_of(f, odd) < count;
-      const float max = State::from_keeper(state.max, f, odd);
-      float* partial = partials + S::row_of(f, odd) * kRowFloats;
       saw_nan |= store_values(state, f, odd, [&](int column, float value) {
-        if (real) partial[column] = value;
+        if (S::row_of(f, odd) < count) partials[S::row_of(f, odd) * kRowFloats + column] = value;
       });
-      // Both halves of the header's sector: L2 would have to fetch the rest of one that is partly written.
-      if (real && threadIdx.x < 8)
-        reinterpret_cast<float4*>(partial + S::kHeadDim)[threadIdx.x / 4] = {max, state.sum(f, odd), 0, 0};
     });
+    if (threadIdx.x / 4 < count)
+      store_header(partials + threadIdx.x / 4 * kRowFloats + S::kHeadDim, sums.max, sums.sum);
     return saw_nan;
   }
 
-  SAMEBITS_DEVICE bool store_output(const State& state) const {
+  SAMEBITS_DEVICE bool store_output(const State& state, const WeightSums<S>& sums) const {
+    if (threadIdx.x % 4 == 0 && threadIdx.x / 4 < S::kRows) shared_.totals[threadIdx.x / 4] = {sums.max, sums.sum};
+    S::sync_compute_warps();
     bool saw_nan = false;
     State::for_each_row([&](int f, int odd) {
-      const float max = State::from_keeper(state.max, f, odd);
       if (S::row_of(f, odd) >= shared_.pass.count) return;
-      const OutputRow<T> out = output_row<T>(p_, shared_.pass, S::row_of(f, odd), max, state.sum(f, odd));
+      const float2 total = shared_.totals[S::row_of(f, odd)];
+      const OutputRow<T> out(p_, shared_.pass.row_index(p_, S::row_of(f, odd)), shared_.pass.item.kv_head, total.x,
+                             total.y);
       saw_nan |= store_values(state, f, odd, [&](int column, float value) { out.store(column, value); });
       if (threadIdx.x < 4) out.store_lse();
     });
@@ -108,7 +113,6 @@ class DecodeRows {
   }
 
   const AttentionParams& p_;
-
   DecodeShared<S>& shared_;
 };
 

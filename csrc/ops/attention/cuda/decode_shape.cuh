@@ -7,21 +7,28 @@
 
 namespace samebits::cuda {
 
-template <class T, class Stored, int kHeadBucket, int kRowTile>
-struct DecodeShape : PanelShape<T, Stored, kHeadBucket> {
-  using Panel = PanelShape<T, Stored, kHeadBucket>;
-  static constexpr int kRows = kRowTile;
+template <class T, class StoredType, int kHeadBucket, int kRowTile>
+struct DecodeShape {
+  using Element = T;
+  using Stored = StoredType;
+  static constexpr bool kFloat8 = sizeof(Stored) == 1;
+  static constexpr int kHeadDim = kHeadBucket, kRows = kRowTile;
+
+  // A panel is at most 16 KB at any head size.
+  static constexpr int kPanelColumns = lesser<int>(kHeadDim, 256 / sizeof(T)), kPanels = kHeadDim / kPanelColumns;
+  using Layout = Panel<Stored, kPanelColumns>;
+  static constexpr int kMaxStages = 32 * 1024 / Layout::kBytes;  // a side; more in flight only queues up in memory
 
   // Four consumer warps share the rows: by key for the scores, and by column for the values.
   static constexpr int kComputeWarps = 4, kComputeThreads = kComputeWarps * kWarp;
   static constexpr int kThreads = kComputeThreads + 2 * kWarp;
   static constexpr int kRowFragments = kRows / 8;
-  static constexpr int kPanelFragments = Panel::kPanelColumns / 4 / 16;  // a warp's 16-column fragments in a panel
+  static constexpr int kPanelFragments = kPanelColumns / 4 / 16;  // a warp's 16-column fragments in a panel
 
-  static constexpr int kValueFragments = Panel::kPanels * kPanelFragments;
+  static constexpr int kValueFragments = kPanels * kPanelFragments;
 
   // Padded so that the rows which one instruction reads start in different banks.
-  static constexpr int kQueryRowBytes = kHeadBucket * sizeof(T) + (Panel::kFloat8 ? 32 : 16);
+  static constexpr int kQueryRowBytes = kHeadBucket * sizeof(T) + (kFloat8 ? 32 : 16);
 
   SAMEBITS_DEVICE static int quarter() { return warp_id() % 4; }
   // Accumulator e of fragment f is for row row_of(f, e % 2), and for the thread's first or second key or column by e
@@ -32,12 +39,19 @@ struct DecodeShape : PanelShape<T, Stored, kHeadBucket> {
   SAMEBITS_DEVICE static void sync_compute_warps() { sync_threads<kComputeThreads>(1); }
 };
 
+// The panels follow it.
 template <class S>
-struct alignas(1024) DecodeShared : PanelMemory<S, DecodeShared<S>> {
+struct alignas(1024) DecodeShared {
+  RingBarriers<S::kMaxStages> barriers[2];
+  alignas(16) float token_scales[2][S::kFloat8 ? S::kMaxStages : 1][S::kFloat8 ? kKeyTile : 4];
+  alignas(16) TileSources sources[2];
+  uint64_t paths[kMaxTreeNodes];  // path_mask() of a tree's nodes
   alignas(16) char q[S::kRows][S::kQueryRowBytes];
   alignas(16) typename S::Element weights[S::kRows / 8][kKeyTile][8];
   alignas(16) float tile_max[S::kRows][4];                                  // by quarter of the keys
-  float4 folded[S::kValueFragments][S::kRowFragments][S::kComputeThreads];  // FoldedLanes' values
+  alignas(16) float quarter_sums[S::kRows][4][4];                           // by partial sum, and quarter
+  float2 totals[S::kRows];                                                  // a finished row's maximum and sum
+  float4 folded[S::kValueFragments][S::kRowFragments][S::kComputeThreads];  // FoldedRuns' values
   // What only masks and options need. Held in registers, it would crowd out the main loop.
   struct alignas(16) Row {
     KeyRange keys;
@@ -46,6 +60,25 @@ struct alignas(1024) DecodeShared : PanelMemory<S, DecodeShared<S>> {
   float slopes[S::kRows];
   PassRecord pass;
   alignas(16) WorkItem guess;  // or a wide read of it would take in the end of `pass`, which racecheck reports
+
+  SAMEBITS_DEVICE void init() {
+    if (threadIdx.x < 2 * S::kMaxStages)
+      barriers[threadIdx.x % 2].init_stage(threadIdx.x / 2, kLoaderArrivals, S::kComputeThreads);
+    fence_async_proxy();
+    __syncthreads();
+  }
+  SAMEBITS_DEVICE const char* panel(int side, int stage) const {
+    return reinterpret_cast<const char*>(this + 1) + (2 * stage + side) * S::Layout::kBytes;
+  }
+  // The panels' memory, before any is loaded.
+  SAMEBITS_DEVICE int* scratch() { return reinterpret_cast<int*>(this + 1); }
+  static constexpr int bytes(int stages) { return sizeof(DecodeShared) + 2 * stages * S::Layout::kBytes; }
+
+  // The larger of `max` and the row's largest score in this tile.
+  SAMEBITS_DEVICE float tile_top(int row, float max) const {
+    const float4 tops = *reinterpret_cast<const float4*>(tile_max[row]);
+    return fmaxf(fmaxf(fmaxf(tops.x, tops.y), fmaxf(tops.z, tops.w)), max);
+  }
 };
 
 }  // namespace samebits::cuda

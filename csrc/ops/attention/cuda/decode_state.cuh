@@ -15,10 +15,8 @@ struct DecodeState {
   static constexpr int kValueFragments = S::kValueFragments;
   static constexpr int kOwnRows = 2 * S::kRowFragments, kKeepers = 8 / kOwnRows;
 
-  float fragments[kValueFragments + 1][S::kRowFragments][4];  // the last holds the sums of weights
-  float max;                                                  // of kept_row()
-
-  SAMEBITS_DEVICE float sum(int f, int odd) const { return fragments[kValueFragments][f][odd]; }
+  float fragments[kValueFragments][S::kRowFragments][4];
+  float max;  // of kept_row()
 
   SAMEBITS_DEVICE static int kept_row() {
     const int own = lane_id() / 4 / kKeepers;
@@ -48,39 +46,33 @@ struct DecodeState {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) body(i / 2, i % 2);
   }
-  // Calls body(c, e) for each accumulator fragments[c][f][e] of one row, its sum included.
+  // Calls body(c, e) for each accumulator fragments[c][f][e] of one row.
   template <class Body>
   SAMEBITS_DEVICE static void for_each_accumulator(int odd, Body body) {
 #pragma unroll
-    for (int i = 0; i < 2 * kValueFragments + 1; ++i) body(i / 2, i % 2 * 2 + odd);
+    for (int i = 0; i < 2 * kValueFragments; ++i) body(i / 2, i % 2 * 2 + odd);
   }
 
   SAMEBITS_DEVICE static DecodeState empty() { return {{}, -INFINITY}; }
 };
 
-// The fold of the lanes that a block has finished. It is touched once a lane, so its values wait in shared memory: in
+// The fold of the runs that a block has finished. It is touched once a run, so its values wait in shared memory: in
 // registers they would leave the main loop no room to load ahead.
 template <class S>
-class FoldedLanes {
+class FoldedRuns {
  public:
   using State = DecodeState<S>;
 
-  // Makes `state` the fold of all lanes so far and itself, and remembers that.
+  // Makes `state` the fold of all runs so far and itself, and remembers that.
   SAMEBITS_DEVICE void fold_into(State& state, DecodeShared<S>& shared) {
     const Fold kept(max_, state.max);
-    float kept_sum = 0;
-    State::for_each_row([&](int f, int odd) {
-      if (State::kept_row() == S::row_of(f, odd)) kept_sum = state.sum(f, odd);
-    });
     state.max = max_ = kept.max;
-    sum_ = kept(sum_, kept_sum);
 #pragma unroll
     for (int f = 0; f < S::kRowFragments; ++f) {
       FoldWeights folds[2];
 #pragma unroll
       for (int odd = 0; odd < 2; ++odd) {
         folds[odd] = {State::from_keeper(kept.earlier, f, odd), State::from_keeper(kept.later, f, odd)};
-        state.fragments[S::kValueFragments][f][odd] = State::from_keeper(sum_, f, odd);
       }
 #pragma unroll
       for (int c = 0; c < S::kValueFragments; ++c) {
@@ -96,8 +88,51 @@ class FoldedLanes {
   }
 
  private:
-  float max_ = -INFINITY, sum_ = 0;  // of kept_row()
+  float max_ = -INFINITY;  // of kept_row()
   bool any_ = false;
+};
+
+// The rows' sums of weights, in the order that core/cuda/softmax.cuh gives. Thread i keeps partial sum i % 4 of row
+// i / 4, with a copy of that row's maximum.
+template <class S>
+class WeightSums {
+ public:
+  float max, sum;
+
+  SAMEBITS_DEVICE void open_run() { max = -INFINITY, sum = 0; }
+
+  // Leaves the sums of the warp's 16 keys, given the thread's weights of one row fragment.
+  SAMEBITS_DEVICE static void publish(DecodeShared<S>& shared, int fragment, const float (&weights)[4]) {
+    const float even = weights[0] + weights[2], odd = weights[1] + weights[3];
+    const bool takes_odd = lane_id() & 4;
+    const float four = (takes_odd ? odd : even) + __shfl_xor_sync(kFullMask, takes_odd ? even : odd, 4);
+    shared.quarter_sums[S::row_of(fragment, takes_odd)][lane_id() / 8][S::quarter()] = four;
+  }
+
+  // A step calls these two, each after one of its barriers.
+  SAMEBITS_DEVICE void raise_max(const DecodeShared<S>& shared) {
+    const float top = shared.tile_top(row(), max);
+    rescale_ = Weigher::under(top)(max);
+    max = top;
+  }
+  SAMEBITS_DEVICE void add_tile(const DecodeShared<S>& shared) {
+    const float4 fours = *reinterpret_cast<const float4*>(shared.quarter_sums[row()][threadIdx.x % 4]);
+    sum = fmaf(sum, rescale_, fours.x + fours.y + fours.z + fours.w);
+  }
+
+  // Makes `max` and `sum` the whole row's: of this run, or of the fold of all so far.
+  SAMEBITS_DEVICE void close_run(bool folds) {
+    sum = quad_sum(sum);
+    if (!folds) return;
+    const Fold fold(folded_max_, max);
+    max = folded_max_ = fold.max;
+    sum = folded_sum_ = fold(folded_sum_, sum);
+  }
+
+ private:
+  SAMEBITS_DEVICE static int row() { return threadIdx.x / 4 % S::kRows; }
+
+  float rescale_, folded_max_ = -INFINITY, folded_sum_ = 0;
 };
 
 }  // namespace samebits::cuda

@@ -1,4 +1,4 @@
-// One step of the decode kernel: a tile of keys joins a lane's online softmax.
+// One step of the decode kernel: a tile of keys joins a run's online softmax.
 #pragma once
 
 #include "core/cuda/softmax.cuh"
@@ -24,11 +24,13 @@ class DecodeStep {
         stages_(stages),
         score_scale_(S::kFloat8 ? p.score_scale * p.cache.k.head_scale(pass.kv_head) : p.score_scale) {}
 
-  SAMEBITS_DEVICE void run(DecodeState<S>& state, const TileWalk& walk) {
+  SAMEBITS_DEVICE void run(DecodeState<S>& state, WeightSums<S>& sums, const TileWalk& walk) {
     Scores scores = {};
     score_tile(scores);
     apply_options_and_mask(scores, walk);
-    update_softmax(state, scores);
+    update_softmax(state, sums, scores);
+    S::sync_compute_warps();
+    sums.add_tile(shared_);
     accumulate_values(state);
   }
 
@@ -82,14 +84,14 @@ class DecodeStep {
   }
 
   // Finds each row's new maximum across the four warps, rescales the state, and leaves the weights in shared memory.
-  SAMEBITS_DEVICE void update_softmax(State& state, Scores& scores) {
+  SAMEBITS_DEVICE void update_softmax(State& state, WeightSums<S>& sums, Scores& scores) {
     float own_tops[State::kOwnRows];
     State::for_each_row([&](int f, int odd) { own_tops[2 * f + odd] = fmaxf(scores[f][odd], scores[f][odd + 2]); });
     const float warp_top = State::largest_of_kept_row(own_tops);
     if (lane_id() / 4 % State::kKeepers == 0) shared_.tile_max[State::kept_row()][S::quarter()] = warp_top;
     S::sync_compute_warps();
-    const float4 tops = *reinterpret_cast<const float4*>(shared_.tile_max[State::kept_row()]);
-    const float top = fmaxf(fmaxf(fmaxf(tops.x, tops.y), fmaxf(tops.z, tops.w)), state.max);
+    const float top = shared_.tile_top(State::kept_row(), state.max);
+    sums.raise_max(shared_);
     const Weigher kept = Weigher::under(top);
     const float kept_rescale = kept(state.max);
     state.max = top;
@@ -105,19 +107,19 @@ class DecodeStep {
       const int f = i / 2, second = i % 2;
       Products<S>::store_weights(&shared_.weights[f][S::key_of(second)][lane_id() % 4 * 2], scores[f][2 * second],
                                  scores[f][2 * second + 1]);
+      if (second) WeightSums<S>::publish(shared_, f, scores[f]);
     }
   }
 
   SAMEBITS_DEVICE void accumulate_values(State& state) {
-    S::sync_compute_warps();
 #pragma unroll
     for (int panel = 0; panel < S::kPanels; ++panel, cursor_.advance(stages_)) {
       shared_.barriers[kValues].wait_until_filled(cursor_);
-      Scores *values = state.fragments + panel * S::kPanelFragments, &sums = state.fragments[State::kValueFragments];
+      Scores* values = state.fragments + panel * S::kPanelFragments;
       if (S::kFloat8 && p_.cache.v.token_scales) {
-        Products<S>::template accumulate<S::kFloat8>(values, sums, shared_, cursor_.stage, panel);
+        Products<S>::template accumulate<S::kFloat8>(values, shared_, cursor_.stage);
       } else {
-        Products<S>::template accumulate<false>(values, sums, shared_, cursor_.stage, panel);
+        Products<S>::template accumulate<false>(values, shared_, cursor_.stage);
       }
       shared_.barriers[kValues].emptied[cursor_.stage].arrive_as_warp();
     }

@@ -10,9 +10,10 @@ namespace samebits::cuda {
 template <class T, class Stored>
 void launch_decode(const Backend& backend, const AttentionParams& p);
 
-void launch_prefill(const Backend& backend, const AttentionParams& p);
+template <class T, class Stored>
+void launch_queue(const Backend& backend, const AttentionParams& p);
 
-// Finishes the rows whose lanes ran in several blocks.
+// Finishes the rows that the decode kernel cut into parts.
 void launch_fold(const Backend& backend, const AttentionParams& p);
 
 }  // namespace samebits::cuda

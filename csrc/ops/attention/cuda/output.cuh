@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/cuda/element.cuh"
+#include "core/cuda/reduce.cuh"
 #include "core/cuda/softmax.cuh"
-#include "ops/attention/cuda/passes.cuh"
 #include "ops/attention/geometry.h"
 
 namespace samebits::cuda {
@@ -34,12 +34,6 @@ class OutputRow {
   SAMEBITS_DEVICE void store(int column, float value) const {
     if (column < p_.cache.v.width) out_[column] = narrow<T>(normalize_(value));
   }
-  // For 16-bit types, an even `column` and an even head size.
-  SAMEBITS_DEVICE void store_pair(int column, float even, float odd) const {
-    if (reinterpret_cast<uintptr_t>(out_) % 4 != 0) return store(column, even), store(column + 1, odd);
-    if (column < p_.cache.v.width)
-      *reinterpret_cast<uint32_t*>(out_ + column) = pack_pair<T>(normalize_(even), normalize_(odd));
-  }
   // For 16-bit types and a whole warp: 32 columns that exist, from a row's pair in each of four fragments as mma()
   // leaves them. Threads swap pairs so that each stores 16 bytes. Only `real` rows are written.
   SAMEBITS_DEVICE void store_fragments(int column, const float* pairs, bool real) const {
@@ -67,13 +61,17 @@ class OutputRow {
   const Normalizer<T> normalize_;
 };
 
-// The pass's row `row`.
+// One of `warps` warps' share.
 template <class T>
-SAMEBITS_DEVICE OutputRow<T> output_row(const AttentionParams& p, const PassRecord& pass, int row, float max,
-                                        float sum) {
-  const Sequence& sequence = pass.item.unit.sequence;
-  const int kv_head = pass.item.kv_head;
-  return {p, RowIndex::of_folded(p, sequence.batch, sequence.first_row, kv_head, pass.first + row), kv_head, max, sum};
+SAMEBITS_DEVICE void clear_unowned_rows(const AttentionParams& p, int warp, int warps) {
+  if (!p.row_offsets) return;
+  const UnownedRows unowned(p);
+  const int heads = p.cache.heads * p.group;
+  for (int i = warp; i < unowned.count * heads; i += warps) {
+    const OutputRow<T> out(p, {0, i % heads, unowned.row(i / heads)}, 0, -INFINITY, 0);
+    for (int column = lane_id(); column < p.cache.v.width; column += kWarp) out.store(column, 0);
+    if (lane_id() == 0) out.store_lse();
+  }
 }
 
 inline constexpr int kClearingBlocks = 32;
@@ -82,14 +80,8 @@ inline constexpr int kClearingBlocks = 32;
 template <class T>
 SAMEBITS_DEVICE void clear_unowned_rows(const AttentionParams& p) {
   const int blocks = lesser<int>(gridDim.x, kClearingBlocks), block = gridDim.x - 1 - blockIdx.x;
-  if (!p.row_offsets || block >= blocks) return;
-  const UnownedRows unowned(p);
-  const int warps = blockDim.x / kWarp, heads = p.cache.heads * p.group;
-  for (int i = block * warps + warp_id(); i < unowned.count * heads; i += blocks * warps) {
-    const OutputRow<T> out(p, {0, i % heads, unowned.row(i / heads)}, 0, -INFINITY, 0);
-    for (int column = lane_id(); column < p.cache.v.width; column += kWarp) out.store(column, 0);
-    if (lane_id() == 0) out.store_lse();
-  }
+  const int warps = blockDim.x / kWarp;
+  if (block < blocks) clear_unowned_rows<T>(p, block * warps + warp_id(), blocks * warps);
 }
 
 }  // namespace samebits::cuda

@@ -1,5 +1,5 @@
-// A panel, the unit of attention's pipelines, is one tile's keys or values in a run of columns: at most 16 KB at any
-// head size. It is stored as one or two slabs of 64 swizzled rows, the form that TMA copies write and wgmma reads.
+// A panel, the unit of attention's pipelines, is one tile's keys or values in a stretch of columns. It is stored as
+// slabs of 64 swizzled rows, the form that TMA copies write and wgmma reads.
 #pragma once
 
 #include "core/cuda/staging.cuh"
@@ -11,17 +11,18 @@ namespace samebits::cuda {
 // Keys and values each have a producer warp and a ring of their own.
 enum Side { kKeys, kValues };
 
-template <class T, class StoredType, int kHeadBucket>
-struct PanelShape {
-  using Element = T;
+// Each producer thread arrives for its plain stores or TMA copies, and again when its other copies have landed.
+inline constexpr int kLoaderArrivals = 2 * kWarp;
+
+// The rows of a tile that is being copied by pieces; null for zeros.
+using TileSources = const char* [kKeyTile];
+
+template <class StoredType, int kColumns>
+struct Panel {
   using Stored = StoredType;
-  static constexpr bool kFloat8 = sizeof(Stored) == 1;
-  static constexpr int kHeadDim = kHeadBucket;
-  static constexpr int kPanelColumns = lesser<int>(kHeadDim, 256 / sizeof(T)), kPanels = kHeadDim / kPanelColumns;
-  static constexpr int kPanelRowBytes = kPanelColumns * sizeof(Stored), kPanelBytes = kKeyTile * kPanelRowBytes;
-  static constexpr int kSlabRowBytes = lesser(kPanelRowBytes, 128), kSlabBytes = kKeyTile * kSlabRowBytes;
-  static constexpr int kSlabs = kPanelRowBytes / kSlabRowBytes, kSlabPieces = kSlabRowBytes / 16;
-  static constexpr int kMaxStages = 32 * 1024 / kPanelBytes;  // a side; more in flight only queues up in memory
+  static constexpr int kRowBytes = kColumns * sizeof(Stored), kBytes = kKeyTile * kRowBytes;
+  static constexpr int kSlabRowBytes = lesser(kRowBytes, 128), kSlabBytes = kKeyTile * kSlabRowBytes;
+  static constexpr int kSlabs = kRowBytes / kSlabRowBytes, kSlabPieces = kSlabRowBytes / 16;
 
   SAMEBITS_DEVICE static uint32_t offset_of(int key, unsigned piece) {
     return piece / kSlabPieces * kSlabBytes + swizzled<kSlabRowBytes>(key, piece % kSlabPieces);
@@ -33,54 +34,26 @@ struct PanelShape {
   }
 };
 
-// The loaders' part of shared memory. The panels themselves follow the kernel's whole struct.
-template <class S>
-struct PanelRings {
-  RingBarriers<S::kMaxStages> barriers[2];
-  alignas(16) float token_scales[2][S::kFloat8 ? S::kMaxStages : 1][S::kFloat8 ? kKeyTile : 4];
-  alignas(16) const char* sources[2][kKeyTile];  // of the tile that each loader is copying by pieces; null for zeros
-  uint64_t paths[kMaxTreeNodes];                 // path_mask() of a tree's nodes
-
-  // Each producer thread arrives for its plain stores or TMA copies, and again when its other copies have landed.
-  SAMEBITS_DEVICE void init(int consumer_warps) {
-    if (threadIdx.x < 2 * S::kMaxStages)
-      barriers[threadIdx.x % 2].init_stage(threadIdx.x / 2, 2 * kWarp, consumer_warps * kWarp);
-    fence_async_proxy();
-    __syncthreads();
-  }
-};
-
-// Base of a kernel's shared-memory struct `Whole`, which must be aligned to 1,024 bytes.
-template <class S, class Whole>
-struct PanelMemory : PanelRings<S> {
-  SAMEBITS_DEVICE const char* panel(int side, int stage) const {
-    return reinterpret_cast<const char*>(static_cast<const Whole*>(this) + 1) + (2 * stage + side) * S::kPanelBytes;
-  }
-  // The panels' memory, before any is loaded.
-  SAMEBITS_DEVICE int* scratch() { return reinterpret_cast<int*>(static_cast<Whole*>(this) + 1); }
-  static constexpr int bytes(int stages) { return sizeof(Whole) + 2 * stages * S::kPanelBytes; }
-};
-
 struct CacheMaps {
   CUtensorMap sides[2];
   int box_keys;  // a power of two that never straddles a page; 0 if TMA copies cannot be used
 
-  template <class S>
+  template <class Layout>
   static CacheMaps of(const Backend& backend, const AttentionParams& p) {
     const CacheView& cache = p.cache;
     CacheMaps maps{};
     const int box_keys = keys_per_box(cache);
     const auto describe = [&](Side side, const CacheSide& stored) {
       const HeadRows& rows = stored.rows;
-      constexpr int kBytes = sizeof(typename S::Stored);
+      constexpr int kBytes = sizeof(typename Layout::Stored);
       return describe_rows(backend, maps.sides[side], rows.data, stored.width * kBytes,
                            {{cache.page_size, rows.row_stride * kBytes},
                             {cache.heads, rows.head_stride * kBytes},
                             {cache.pages, rows.batch_stride * kBytes}},
-                           S::kSlabRowBytes, box_keys);
+                           Layout::kSlabRowBytes, box_keys);
     };
 
-    const bool usable = p.aligned && box_keys * S::kSlabRowBytes >= 1024;
+    const bool usable = p.aligned && box_keys * Layout::kSlabRowBytes >= 1024;
     if (usable && describe(kKeys, cache.k) && describe(kValues, cache.v)) maps.box_keys = box_keys;
     return maps;
   }

@@ -36,9 +36,8 @@ struct FmaProducts {
 
   // A tile's chain starts at zero and is then added to the state, so rounding errors grow with the tiles, not the keys.
   template <bool kTokenScales>
-  SAMEBITS_DEVICE static void accumulate(Fragments* values, Fragments& sums, const DecodeShared<S>& shared, int stage,
-                                         int panel) {
-    float tile_values[4] = {}, tile_sums[2] = {};
+  SAMEBITS_DEVICE static void accumulate(Fragments* values, const DecodeShared<S>& shared, int stage) {
+    float tile_values[4] = {};
 #pragma unroll 4
     for (int key = 0; key < kKeyTile; ++key) {
 #pragma unroll
@@ -47,14 +46,10 @@ struct FmaProducts {
         float value = widen(*at(shared.panel(kValues, stage), key, column_of(0, e / 2)));
         if constexpr (kTokenScales) value *= shared.token_scales[kValues][stage][key];
         tile_values[e] = fmaf(value, weight, tile_values[e]);
-        if (e < 2) tile_sums[e] += weight;
       }
     }
 #pragma unroll
-    for (int e = 0; e < 4; ++e) {
-      values[0][0][e] += tile_values[e];
-      if (panel == 0 && e < 2) sums[0][e] += tile_sums[e];
-    }
+    for (int e = 0; e < 4; ++e) values[0][0][e] += tile_values[e];
   }
 
  private:
@@ -65,7 +60,7 @@ struct FmaProducts {
 
   SAMEBITS_DEVICE static const Stored* at(const char* panel, int key, int column) {
     const int byte = column * sizeof(Stored);
-    return reinterpret_cast<const Stored*>(panel + S::offset_of(key, byte / 16) + byte % 16);
+    return reinterpret_cast<const Stored*>(panel + S::Layout::offset_of(key, byte / 16) + byte % 16);
   }
 };
 

@@ -10,6 +10,7 @@ namespace samebits::cuda {
 template <class S>
 struct MmaProducts {
   using T = typename S::Element;
+  using Layout = typename S::Layout;
   using Fragments = float[S::kRowFragments][4];
 
   // The column, within its panel, of a thread's first or second accumulators in value fragment `fragment`.
@@ -19,8 +20,8 @@ struct MmaProducts {
   }
 
   SAMEBITS_DEVICE static void score(Fragments& scores, const DecodeShared<S>& shared, int stage, int panel) {
-    const uint32_t keys =
-        shared_address(shared.panel(kKeys, stage)) + S::offset_of(16 * S::quarter() + lane_id() % 16, lane_id() / 16);
+    const uint32_t keys = shared_address(shared.panel(kKeys, stage)) +
+                          Layout::offset_of(16 * S::quarter() + lane_id() % 16, lane_id() / 16);
 #pragma unroll
     for (int column = 0; column < S::kPanelColumns; column += 32) {
       uint32_t k[2][4], q[S::kRowFragments][4];
@@ -35,13 +36,9 @@ struct MmaProducts {
     *reinterpret_cast<uint32_t*>(two_rows) = pack_pair<T>(even, odd);
   }
 
-  // `values` are the panel's fragments. With the first panel, `sums` gets the rounded weights times a column of ones: a
-  // sum in registers would follow the fragment layout, which differs between kernels.
+  // `values` are the panel's fragments.
   template <bool kTokenScales>
-  SAMEBITS_DEVICE static void accumulate(Fragments* values, Fragments& sums, const DecodeShared<S>& shared, int stage,
-                                         int panel) {
-    constexpr uint32_t kOnes = std::is_same_v<T, half> ? 0x3C003C00 : 0x3F803F80;
-    const uint32_t ones[2][4] = {{kOnes, kOnes, kOnes, kOnes}, {kOnes, kOnes, kOnes, kOnes}};
+  SAMEBITS_DEVICE static void accumulate(Fragments* values, const DecodeShared<S>& shared, int stage) {
 #pragma unroll
     for (int key = 0; key < kKeyTile; key += 32) {
       uint32_t weights[S::kRowFragments][4];
@@ -55,7 +52,6 @@ struct MmaProducts {
         load_values<kTokenScales>(v, shared, stage, key, c);
         multiply(values[c], v, weights);
       }
-      if (panel == 0) multiply(sums, ones, weights);
     }
   }
 
@@ -75,15 +71,15 @@ struct MmaProducts {
   SAMEBITS_DEVICE static void load_keys(uint32_t (&k)[2][4], uint32_t keys, int column) {
     if constexpr (S::kFloat8) {
       uint32_t bytes[4];
-      load_matrices(bytes, S::moved(keys, 0, column / 16));
+      load_matrices(bytes, Layout::moved(keys, 0, column / 16));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         k[i / 2][i % 2] = widen_float8_pair<T, 0, 1>(bytes[i]);
         k[i / 2][i % 2 + 2] = widen_float8_pair<T, 2, 3>(bytes[i]);
       }
     } else {
-      load_matrices(k[0], S::moved(keys, 0, column / 8));
-      load_matrices(k[1], S::moved(keys, 0, column / 8 + 2));
+      load_matrices(k[0], Layout::moved(keys, 0, column / 8));
+      load_matrices(k[1], Layout::moved(keys, 0, column / 8 + 2));
     }
   }
 
@@ -107,7 +103,7 @@ struct MmaProducts {
     const int lane = lane_id(), first_fragment = S::quarter() * S::kPanelFragments;
     if constexpr (S::kFloat8) {
       uint32_t bytes[4];  // each is two keys by two columns
-      load_matrices_transposed(bytes, S::moved(panel + S::offset_of(lane, first_fragment), key, fragment));
+      load_matrices_transposed(bytes, Layout::moved(panel + Layout::offset_of(lane, first_fragment), key, fragment));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         uint32_t* columns = &v[i / 2][i % 2 * 2];
@@ -123,9 +119,9 @@ struct MmaProducts {
         }
       }
     } else {
-      const uint32_t first = panel + S::offset_of(lane / 16 * 8 + lane % 8, 2 * first_fragment + lane / 8 % 2);
-      load_matrices_transposed(v[0], S::moved(first, key, 2 * fragment));
-      load_matrices_transposed(v[1], S::moved(first, key + 16, 2 * fragment));
+      const uint32_t first = panel + Layout::offset_of(lane / 16 * 8 + lane % 8, 2 * first_fragment + lane / 8 % 2);
+      load_matrices_transposed(v[0], Layout::moved(first, key, 2 * fragment));
+      load_matrices_transposed(v[1], Layout::moved(first, key + 16, 2 * fragment));
     }
   }
 };

@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 3) fold_kernel(const __grid_con
     }
   }
   const OutputRow<T> out(p.rows, out_row, 0, header.x, header.y);
-  out.store_pair(column, values.x, values.y);
+  out.store(column, values.x), out.store(column + 1, values.y);
   if (column == 0) out.store_lse();
 }
 

@@ -44,7 +44,7 @@ def attention_case(
 
     def settings(tensors: Tensors) -> list[Setting]:
         found = []
-        for schedule in ("whole", "split", "balanced", "prefill"):
+        for schedule in ("whole", "split", "balanced", "prefill", "mixed"):
             plan = samebits.plan_attention(
                 len(tensors["q"]), rows, q_heads, kv_heads, head_dim, keys, dtype=inputs.dtype, window=window,
                 cache_dtype=FLOAT8 if float8 else None, schedule=schedule, device=inputs.device,
@@ -99,6 +99,7 @@ def _attention_in_full(inputs: Inputs) -> Iterator[Arguments]:
         "alibi_slopes": inputs.fractions(4),
         "key_starts": inputs.ints([1, 0]),
         "parents": inputs.ints([[-1, -1, 0]]),
+        "schedule": "whole",  # which needs no room in the workspace
     }  # fmt: skip
 
 
@@ -118,6 +119,7 @@ def _attention_call(
     page_size: int = 16,
     heads: tuple[int, int] = (6, 2),
     keys: int = 270,
+    value_dim: int | None = None,
 ) -> Call:
     """`features` holds any of the words that are looked for below. `rows` times the group picks the row tile."""
     (q_heads, kv_heads), ragged = heads, "ragged" in features
@@ -139,17 +141,21 @@ def _attention_call(
         arguments |= float8_pages(inputs, *shape)
     else:
         arguments |= {name: inputs.normal(*shape) for name in ("k_cache", "v_cache")}
+    if value_dim:
+        arguments["v_cache"] = inputs.normal(*shape[:-1], value_dim, dtype=arguments["k_cache"].dtype)
     if "head-scales" in features:
         arguments |= {name: inputs.fractions(kv_heads) + 0.5 for name in ("k_scale", "v_scale")}
 
-    lanes, stored = None if "default-lanes" in features else 3, arguments["k_cache"].dtype
+    stored = arguments["k_cache"].dtype
     plan_for = partial(
         samebits.plan_attention, 4, q.shape[2], q_heads, kv_heads, head_dim, keys, dtype=q.dtype, cache_dtype=stored,
-        ragged=ragged, tree="tree" in features, aligned=head_dim * stored.itemsize % 16 == 0, lanes=lanes, device=facts,
+        ragged=ragged, tree="tree" in features, aligned=head_dim * stored.itemsize % 16 == 0, device=facts,
+        value_dim=value_dim,
     )  # fmt: skip
     offered = schedule if plan_for(schedule=schedule).supported else None
-    name = f"{q_heads}/{kv_heads} heads of {head_dim}, {rows} rows, {schedule or 'planned'} {features}".strip()
-    return planned(name, arguments | {"lanes": lanes, "schedule": offered}, plan_for(schedule=offered))
+    sizes = f"{head_dim} and {value_dim}" if value_dim else head_dim
+    name = f"{q_heads}/{kv_heads} heads of {sizes}, {rows} rows, {schedule or 'planned'} {features}".strip()
+    return planned(name, arguments | {"schedule": offered}, plan_for(schedule=offered))
 
 
 def _attention_calls(inputs: Inputs, facts: DeviceFacts) -> Iterator[Call]:
@@ -165,12 +171,18 @@ def _attention_calls(inputs: Inputs, facts: DeviceFacts) -> Iterator[Call]:
             features = next(layouts) + (next(scales) if float8 else "")
             yield call(bucket - next(short_by), rows, next(schedules), features, next(page_sizes))
     yield call(64, 2, "split")  # the narrow fold kernel
-    yield call(128, 8, "split")  # the wide one
+    yield call(128, 10, "split")  # the wide one
     yield call(64, 45, "prefill", "ragged paged")
     yield call(128, 45, "prefill", "window")
-    yield call(72, 5, None, "default-lanes", heads=(8, 2), keys=1500)
+    yield call(128, 40, "prefill", "ragged tree", heads=(40, 20), keys=130)  # more items than blocks
+    for bucket, scaled in itertools.product((64, 128, 256), ("", " token-scales")):
+        yield call(bucket - next(short_by) // 16 * 16, 30, "mixed", next(layouts) + scaled, next(page_sizes), keys=1100)
+    yield call(192, 30, "mixed", "ragged paged", keys=1100, value_dim=128)
+    yield call(128, 50, "mixed", "ragged paged", heads=(36, 12), keys=700)  # tall row tiles
+    yield call(40, 2, "split", "paged", value_dim=96)
+    yield call(72, 5, None, "plain", heads=(8, 2), keys=1500)
     for group in range(1, 10):  # the CPU's register tiles
-        yield call(128, 1, None, "default-lanes", heads=(group, 1))
+        yield call(128, 1, None, "plain", heads=(group, 1))
 
 
 def _attention_limits(inputs: Inputs) -> Iterator[Limit]:
@@ -182,6 +194,7 @@ def _attention_limits(inputs: Inputs) -> Iterator[Limit]:
     yield Limit("the cache's capacity", MOST, call(cache=(1, 1, MOST + 1, 16)))
     yield Limit("rows times heads", MOST, call((1, 2, MOST // 2 + 1, 1), (1, 1, 8, 1)))
     yield Limit("q needs a head size", 512, call((1, 1, 1, 513), (1, 1, 1, 513)))
+    yield Limit("v_cache needs a head size", 512, call() | {"v_cache": inputs.repeated(1, 1, 8, 513)})
     pool = call(cache=(MOST_ROWS + 1, 1, 1, 16))
     yield Limit("the cache's first size", MOST_ROWS, pool | {"block_table": inputs.ints([[0]])})
     yield Limit("parents", 64, call((1, 1, 65, 16)) | {"parents": inputs.ints([[-1] * 65])})

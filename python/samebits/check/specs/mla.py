@@ -121,7 +121,7 @@ def _attention_example(inputs: Inputs, size: Size) -> Arguments:
 def _attention_in_full(inputs: Inputs) -> Iterator[Arguments]:
     def common() -> Arguments:
         queries = {"q": inputs.normal(1, 4, 3, 576, dtype=FLOAT8), "q_scale": inputs.fractions(1, 3), "scale": 0.04}
-        return every_query_argument(inputs, 576, 512) | queries
+        return every_query_argument(inputs, 576, 512) | queries | {"lanes": 2}  # few lanes need little workspace
 
     def sparse() -> Arguments:
         lists = {"indices": [[[0, 9]] * 3], "index_counts": [1, 2], "index_positions": [[[0, 1]] * 3]}
@@ -257,7 +257,8 @@ def _write_limits(inputs: Inputs) -> Iterator[Limit]:
 SPECS = [
     OpSpec(
         "mla_attention", _attention_calls, _mla_attention_cases, _attention_example, _attention_in_full,
-        _attention_limits, bad_options=BAD_QUERY_OPTIONS | {"kernel": ["fast", ""]}, steering=("q",),
+        _attention_limits, bad_options=BAD_QUERY_OPTIONS | {"kernel": ["fast", ""], "lanes": [0, -1, 257, 1 << 40]},
+        steering=("q",),
     ),
     OpSpec("mla_write", _write_calls, _mla_write_cases, _write_example, _write_in_full, _write_limits),
 ]  # fmt: skip

@@ -1,0 +1,7 @@
+#include "ops/attention/cuda/queue.cuh"
+
+namespace samebits::cuda {
+
+template void launch_queue<half, half>(const Backend&, const AttentionParams&);
+
+}  // namespace samebits::cuda

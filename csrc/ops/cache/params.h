@@ -62,6 +62,11 @@ struct CacheView {
   SAMEBITS_INLINE Place place_of(int sequence, int64_t slot) const {
     return slot >= 0 && slot < capacity ? bounded(look_up(sequence, static_cast<int>(slot))) : Place{};
   }
+  // `slot` is page * page_size + offset.
+  SAMEBITS_INLINE Place place_in_pool(int64_t slot) const {
+    if (slot < 0 || slot >= int64_t{pages} * page_size) return {};
+    return {static_cast<int>(slot / page_size.value), static_cast<int>(slot % page_size.value)};
+  }
 };
 
 // The last i in [0, count) with start(i) <= value, or 0. Ends, and stays in range, even if `start` is not sorted.
@@ -92,9 +97,7 @@ struct KvWriteParams {
       if (sequences == 0 || row < first_row || row >= row_offsets.at(sequence + 1)) return {};
     }
     if (!slots) return cache.place_of(sequence, positions.at(b, row, sequence, row - first_row));
-    const int64_t slot = slots.at(b, row);
-    if (slot < 0 || slot >= int64_t{cache.pages} * cache.page_size) return {};
-    return {static_cast<int>(slot / cache.page_size.value), static_cast<int>(slot % cache.page_size.value)};
+    return cache.place_in_pool(slots.at(b, row));
   }
 };
 

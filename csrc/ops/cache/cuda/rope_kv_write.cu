@@ -1,8 +1,10 @@
-// rope_kv_write. A warp owns one head of q, k or v of one token, and keeps it in shared memory between the steps.
+// rope_kv_write, for few rows or any layout. A warp owns one head of q, k or v of one token, and keeps it in shared
+// memory between the steps.
 //
 // Order of sums: rmsnorm's. A thread's two chunks of 8 columns are those of one thread in each of that kernel's two
 // warps.
 #include "core/cuda/launch.cuh"
+#include "ops/cache/cuda/rope_kv_write_bulk.h"
 #include "ops/cache/cuda/write_row.cuh"
 #include "ops/cache/rope_kv_write.h"
 #include "ops/rows/cuda/row_steps.cuh"
@@ -99,6 +101,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) rope_kv_write_kernel(const __gr
 }  // namespace
 
 void launch(const Backend& backend, const RopeKvWriteParams& p) {
+  if (suits_bulk(p)) return launch_bulk(backend, p);
   const int64_t tasks = int64_t{p.write.batch} * p.write.rows * (p.rope.heads + 2 * p.write.cache.heads.value);
   const Grid grid{ceil_div<int64_t>(tasks, kWarps), kWarps * kWarp, 0, Carveout::kLargest};
   with_element(p.rope.dtype, [&](auto element) {

@@ -125,6 +125,34 @@ def _rope_write_calls(inputs: Inputs, _: DeviceFacts) -> Iterator[Call]:
         arguments |= {"positions": inputs.ints([6, 0, 21, 3]), "inv_freq": inputs.fractions(20)}
         arguments |= {name: inputs.normal(head_dim) for name in ("k_weight", "q_weight")[: 1 + wild]}
         yield Call(kind, arguments | placements(inputs)[kind][1], wild=wild)
+    yield from _many_row_calls(inputs)
+
+
+def _many_row_calls(inputs: Inputs) -> Iterator[Call]:
+    """72 rows, which have a GPU kernel of their own, into 12 pages of 16. Even sequences own the even pages."""
+
+    def call(kind: str, place: Arguments, q_heads: int, head_dim: int, value_dim: int, pairs: int) -> Call:
+        wild = kind == "ragged"  # its float8 keys are not those of another backend
+        values, (batch, rows) = (inputs.wild, (1, 72)) if wild else (inputs.normal, (4, 18))
+        arguments = {"q": values(batch, q_heads, rows, head_dim), "inv_freq": inputs.fractions(pairs)} | place
+        for side, width in (("k", head_dim), ("v", value_dim)):
+            arguments[side] = values(batch, 3, rows, width)
+            arguments[f"{side}_cache"] = inputs.normal(12, 3, 16, width, dtype=FLOAT8 if wild else None)
+        return Call(f"many rows, {kind}", arguments, wild=wild)
+
+    paged = placements(inputs)["paged"][1]
+    yield call("paged", paged | {name: inputs.normal(128) for name in ("q_weight", "k_weight")}, 21, 128, 128, 64)
+
+    steps = inputs.ints(range(18))
+    slots = 16 * (inputs.ints(range(4))[:, None] + steps // 16 * 4) + steps % 16
+    yield call("slots", {"positions": paged["positions"], "slots": slots, "interleaved": True}, 5, 80, 256, 12)
+
+    ragged = {
+        "positions": inputs.ints([[*range(3, 43), 7, *range(31)]]),
+        "row_offsets": inputs.ints([0, 40, 41, 41, 72]),
+    }
+    scales = {"k_scale": inputs.fractions(12, 3, 16), "v_scale": inputs.fractions(3) + 0.5}
+    yield call("ragged", paged | ragged | scales | {"k_weight": inputs.normal(64)}, 6, 64, 24, 16)
 
 
 def _rope_write_limits(inputs: Inputs) -> Iterator[Limit]:

@@ -8,6 +8,7 @@ namespace samebits {
 
 struct KvCache {
   // [B, Hkv, capacity, D], or [pages, Hkv, page_size, D] with a block table. Any strides with a last stride of 1.
+  // The values may have a head size Dv of their own.
   Tensor k, v;
   OptionalTensor block_table;  // [B, max_pages]
   // float32, for a float8_e4m3fn cache: one element, [Hkv], or the cache's shape less its last axis. Absent means 1.
@@ -21,8 +22,8 @@ struct KvPlacement {
   OptionalTensor row_offsets;  // [B + 1], for ragged rows
 };
 
-// Stores k and v, both [B, Hkv, n, D]. A row whose place is outside the cache is dropped. Scales that have one entry
-// per token are worked out and stored; the others are read.
+// Stores k [B, Hkv, n, D] and v [B, Hkv, n, Dv]. A row whose place is outside the cache is dropped. Scales that have
+// one entry per token are worked out and stored; the others are read.
 SAMEBITS_API void kv_write(const Context& context, const KvCache& cache, const Tensor& k, const Tensor& v,
                            const KvPlacement& placement);
 
@@ -35,7 +36,7 @@ struct RopeKvWriteOptions {
 };
 
 // rmsnorm and rope of q [B, Hq, n, D] into `out`, which may be q; the same for k; and kv_write of that k and of v. It
-// has the bits of those ops, and leaves k as it was. D is at most 512.
+// has the bits of those ops, and leaves k as it was. D and Dv are at most 512.
 SAMEBITS_API void rope_kv_write(const Context& context, const Tensor& out, const KvCache& cache, const Tensor& q,
                                 const Tensor& k, const Tensor& v, const Tensor& positions, const Tensor& inv_freq,
                                 const RopeKvWriteOptions& options = {});

@@ -18,15 +18,15 @@ def kv_write(
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
 ) -> None:
-    """Stores `k` and `v`, both `[B, Hkv, n, D]`. A row whose place is outside the cache is dropped.
+    """Stores `k [B, Hkv, n, D]` and `v [B, Hkv, n, Dv]`. A row whose place is outside the cache is dropped.
 
     Args:
-        k_cache, v_cache: `[B, Hkv, capacity, D]`, or `[pages, Hkv, page_size, D]`.
+        k_cache, v_cache: `[B, Hkv, capacity, D]`, or `[pages, Hkv, page_size, D]`; `v_cache` has `Dv` for `D`.
         positions: `[B]`, the position of each sequence's row 0, or `[B, n]`.
         slots: `[B, n]`, in place of `positions`: `page * page_size + offset`, where a contiguous cache has one page
             for each sequence. A negative slot is skipped.
         block_table: `[B, max_pages]`, to find `positions` in a paged cache.
-        row_offsets: `[B + 1]`, for ragged rows: `k` and `v` are then `[1, Hkv, total rows, D]`.
+        row_offsets: `[B + 1]`, for ragged rows: `k` and `v` are then `[1, Hkv, total rows, D or Dv]`.
         k_scale, v_scale: float32, for a `float8_e4m3fn` cache. One element or `[Hkv]` is read; a tensor of the cache's
             shape less its last axis is worked out for each token and written.
     """
@@ -58,7 +58,8 @@ def rope_kv_write(
 ) -> Tensor:
     """`rmsnorm` and `rope` of `q` and `k`, then `kv_write` of that `k` and of `v`, in one kernel and with their bits.
 
-    Returns the new `q [B, Hq, n, D]`, where D is at most 512. `k` is left as it was. Other arguments are those ops'.
+    Returns the new `q [B, Hq, n, D]`, and leaves `k` as it was. `v` may have a head size of its own, and both are at
+    most 512. Other arguments are those ops'.
 
     Args:
         positions: `[B]` or `[B, n]`; with `row_offsets`, `[1, total rows]`. They give the angles, and also the places
@@ -91,6 +92,7 @@ def kv_accept(
     """After a tree was verified, moves the accepted path to where plain decoding would have put it.
 
     Args:
+        k_cache, v_cache: as in `kv_write`, so their head sizes may differ.
         starts: `[B]`, the position in the cache of each tree's node 0.
         path: `[B, m]`, the accepted nodes from the root down, ending at the first negative entry. The token at
             `starts[b] + path[b, i]` moves to `starts[b] + i`.

@@ -39,12 +39,15 @@ class Pool:
         return batch, rows, where
 
     def kv_cache(self, dtype):
-        shape = (self.pages, self.draw.size("heads", 1, 9), self.page_size, self.draw.size("head size", 1, 512))
+        shape = (self.pages, self.draw.size("heads", 1, 9), self.page_size)
+        sizes = dict.fromkeys("kv", self.draw.size("head size", 1, 512))
+        if self.draw.flag("values of their own size"):
+            sizes["v"] = self.draw.size("value size", 1, 512)
         scales = self.draw.choice("float8", None, None, "none", "tensor", "head", "token")
-        cache = {name: torch.randn(shape).to(FLOAT8 if scales else dtype) for name in ("k_cache", "v_cache")}
-        if scale_shape := {"tensor": (1,), "head": shape[1:2], "token": shape[:3]}.get(scales):
+        cache = {f"{name}_cache": torch.randn(*shape, sizes[name]).to(FLOAT8 if scales else dtype) for name in "kv"}
+        if scale_shape := {"tensor": (1,), "head": shape[1:2], "token": shape}.get(scales):
             cache |= {name: torch.rand(scale_shape) + 0.05 for name in ("k_scale", "v_scale")}
-        return cache, shape[1], shape[3]
+        return cache, shape[1], sizes
 
 
 def tokens(dtype, *shape):
@@ -61,8 +64,8 @@ def check_against_reference(draw, device, op, cache, inputs):
 @drawn(percent=3)
 def test_kv_write(draw, device):
     dtype, pool = draw.dtype(), Pool(draw)
-    (cache, heads, head_dim), (batch, rows, where) = pool.kv_cache(dtype), pool.placement()
-    new = {name: tokens(dtype, batch, heads, rows, head_dim) for name in "kv"}
+    (cache, heads, sizes), (batch, rows, where) = pool.kv_cache(dtype), pool.placement()
+    new = {name: tokens(dtype, batch, heads, rows, sizes[name]) for name in "kv"}
     check_against_reference(draw, device, "kv_write", cache, new | where)
 
 
@@ -95,8 +98,10 @@ def test_rope_kv_write_has_the_bits_of_its_steps(draw, device):
         return run_on(device, "rope", {"out": out, "x": x, "positions": angles} | turn)[0]
 
     dtype, pool = draw.dtype(), Pool(draw)
-    (cache, heads, head_dim), (batch, rows, where) = pool.kv_cache(dtype), pool.placement(["row positions", "slots"])
-    q, k, v = (tokens(dtype, batch, count, rows, head_dim) for count in (draw.size("q heads", 1, 20), heads, heads))
+    (cache, heads, sizes), (batch, rows, where) = pool.kv_cache(dtype), pool.placement(["row positions", "slots"])
+    head_dim = sizes["k"]
+    q = tokens(dtype, batch, draw.size("q heads", 1, 20), rows, head_dim)
+    k, v = (tokens(dtype, batch, heads, rows, sizes[name]) for name in "kv")
     angles = where.get("positions", torch.randint(100_000, (batch, rows)))
     turn = {"inv_freq": torch.rand(draw.size("pairs", 0, head_dim // 2)), "interleaved": draw.flag("interleaved")}
     norms = draw.options(**dict.fromkeys(("q_weight", "k_weight"), lambda: torch.randn(head_dim).to(dtype)))

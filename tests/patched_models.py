@@ -8,6 +8,10 @@ from samebits.integrations.transformers import patch, register
 from tiny_models import tiny_model
 
 _GEMMA = {"head_dim": 16, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+_LATENT = {
+    "num_key_value_heads": 6, "q_lora_rank": 16, "kv_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+}  # fmt: skip
 DENSE = {
     "llama": {},
     "qwen3": {},
@@ -15,6 +19,8 @@ DENSE = {
     "qwen2 window": {},
     "gemma2": {**_GEMMA, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 7},
     "gemma3_text": _GEMMA,
+    "deepseek_v3": _LATENT | {"first_k_dense_replace": 2},
+    "minicpm3": _LATENT | {"v_head_dim": 40},  # values larger than keys, where DeepSeek's are smaller
 }
 MODELS = DENSE | {
     "gpt_oss": {**_GEMMA, "num_local_experts": 3, "num_experts_per_tok": 2, "experts_implementation": "eager"},
@@ -33,6 +39,8 @@ def inference():
 
 
 def model_on(device, family="llama", attention="eager", **changes):
+    if family == "minicpm3" and family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers has no {family}")
     model = tiny_model(family, **MODELS.get(family, {}) | changes).to(device)
     model.set_attn_implementation(attention)
     return model

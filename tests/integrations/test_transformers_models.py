@@ -12,6 +12,11 @@ from samebits.integrations.transformers import patch, unpatch
 from support import assert_same_bits
 from tiny_models import VOCAB, random_ids
 
+EXPERTS = {
+    "first_k_dense_replace": 1, "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1,
+    "moe_intermediate_size": 16, "experts_implementation": "eager",
+}  # fmt: skip
+
 
 def state_of(model):
     """Every attribute of every module, by identity, with the hooks and the attention's name."""
@@ -30,11 +35,12 @@ def assert_refused(model, error, message):
     ("family", "changes", "some_names", "warning"),
     [
         ("gpt_oss", {}, {"model.layers.1.mlp.router"}, "GptOssExperts (model.layers.0.mlp.experts and 1 more)"),
+        ("deepseek_v3", EXPERTS, {"model.layers.1.mlp.gate"}, "DeepseekV3TopkRouter (model.layers.1.mlp.gate)"),
         ("gpt2", {}, {"transformer.ln_f"}, "Conv1D (transformer.h.0.attn.c_attn and 7 more)"),
         ("modernbert-decoder", {"pad_token_id": 0}, {"model.final_norm"}, "LayerNorm"),
         ("cohere", {}, {"model.norm"}, "CohereLayerNorm"),  # with an RMS norm's attributes
     ],
-    ids=["experts", "Conv1D", "layer norm without a bias", "layer norm"],
+    ids=["experts", "DeepSeek's experts", "Conv1D", "layer norm without a bias", "layer norm"],
 )
 def test_patch_names_what_it_leaves(device, family, changes, some_names, warning):
     model, ids = model_on(device, family, **changes), torch.tensor([random_ids(20)])
@@ -91,19 +97,25 @@ def test_autocast_decides_the_dtype(device, body):
     assert (alone - want).norm() < 2 * (stock - want).norm()
 
 
-@pytest.mark.parametrize(("family", "changes"), [("deepseek_v3", {"first_k_dense_replace": 2}), ("minicpm3", {})])
-def test_another_head_size_for_values_is_refused(family, changes):
-    if family not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"this version of transformers has no {family}")
-    heads = {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16, "num_key_value_heads": 6}
-    model = model_on("cpu", family, q_lora_rank=16, kv_lora_rank=16, **heads, **changes)
-    assert_refused(model, ValueError, "head size of 24 for keys and 16 for values")
+@pytest.mark.parametrize("family", ["deepseek_v3", "minicpm3"])
+@pytest.mark.parametrize("sample", [False, True], ids=["greedy", "sampled"])
+def test_values_of_their_own_head_size_generate_one_text(device, family, sample):
+    def texts(prompts, **options):
+        torch.manual_seed(1)
+        ids = model.generate(**left_padded(prompts), max_new_tokens=8, do_sample=sample, pad_token_id=0, **options)
+        return ids[:, -8:].tolist()
+
+    model, prompts = patched_on(device, family, v_head_dim=16).bfloat16(), [PROMPT, random_ids(30), PROMPT * 3]
+    alone = [texts([prompt])[0] for prompt in prompts]
+    assert texts(prompts) == alone
+    assert texts(prompts[2:], prompt_lookup_num_tokens=3, eos_token_id=VOCAB) == alone[2:]
 
 
 def test_heads_past_the_kernels_limit_are_refused():
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2}
     assert patched_on("cpu", head_dim=512, **sizes)(torch.tensor([PROMPT])).logits.isfinite().all()
     assert_refused(model_on("cpu", head_dim=514, **sizes), ValueError, "head size of 514, .* up to 512")
+    assert_refused(model_on("cpu", "deepseek_v3", v_head_dim=513), ValueError, "head size of 513, .* up to 512")
 
 
 def test_a_model_that_builds_a_mask_of_its_own_is_refused():

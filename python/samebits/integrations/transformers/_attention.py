@@ -60,11 +60,12 @@ def attention_forward(
     s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """transformers' attention interface: `query [B, Hq, n, D]` in, and `[B, n, Hq, D]` out."""
+    """transformers' attention interface: `query [B, Hq, n, D]` in, and `[B, n, Hq, Dv]` out."""
     _refuse_unsupported(dropout, options)
     visible = _visible_keys(module, query, key, attention_mask, options)
     query, key, value = autocast(query), autocast(key), autocast(value)
-    out = torch.empty_like(query.transpose(1, 2), memory_format=torch.contiguous_format)
+    batch, heads, rows, _ = query.shape
+    out = query.new_empty((batch, rows, heads, value.shape[-1]))
     attention(query, key, value, scale=scaling, softcap=softcap, sinks=s_aux, out=out.transpose(1, 2), **visible)
     return out, None
 

@@ -11,11 +11,11 @@ def require_servable(model: torch.nn.Module) -> None:
     for name, module in model.named_modules():
         keys = getattr(module, "qk_head_dim", getattr(module, "head_dim", None))
         if isinstance(keys, int) and hasattr(module, "is_causal"):
-            has = f"patch: {name} has a head size of {keys}"
-            if (values := getattr(module, "v_head_dim", None) or keys) != keys:
-                raise ValueError(f"{has} for keys and {values} for values, and samebits attention needs them equal")
-            if keys > _MAX_HEAD_SIZE:
-                raise ValueError(f"{has}, and samebits attention takes up to {_MAX_HEAD_SIZE}")
+            size = max(keys, getattr(module, "v_head_dim", None) or keys)
+            if size > _MAX_HEAD_SIZE:
+                raise ValueError(
+                    f"patch: {name} has a head size of {size}, and samebits attention takes up to {_MAX_HEAD_SIZE}"
+                )
         if isinstance(module, torch.nn.Linear) and module.weight.dtype == torch.float64:
             raise ValueError(f"patch: {name} is float64, and samebits takes float16, bfloat16 and float32")
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import samebits
+from flash_reference import plain_attention
 from samebits.integrations.flash_attn import flash_attn_with_kvcache
 from support import INF, NAN, assert_accurate, assert_same_bits, capture, ints
 
@@ -24,21 +25,6 @@ def rotated(x, cos, sin, interleaved):
     x = x.clone()
     x[..., real], x[..., imaginary] = product.real.to(x.dtype), product.imag.to(x.dtype)
     return x
-
-
-def plain_attention(q, k, v, causal=False, window_size=(-1, -1), softcap=0.0, slopes=None, softmax_scale=None):
-    """One sequence, in its inputs' dtype: q [n, Hq, D] over k and v [L, Hkv, D]."""
-    k, v = (each.repeat_interleave(HEADS // KV_HEADS, 1) for each in (k, v))
-    scores = torch.einsum("nhd,lhd->hnl", q, k) * (softmax_scale or DIM**-0.5)
-    if softcap:
-        scores = softcap * (scores / softcap).tanh()
-    ahead = torch.arange(len(k)) - (torch.arange(len(q)) + len(k) - len(q))[:, None]
-    if slopes is not None:
-        scores = scores - (slopes[:, None, None] * ahead.abs()).to(q.dtype)
-    left, right = (INF if bound < 0 else bound for bound in window_size)
-    scores = scores.masked_fill((ahead < -left) | (ahead > (0 if causal else right)), -INF)
-    lse = scores.logsumexp(-1)
-    return torch.einsum("hnl,lhd->nhd", scores.softmax(-1).nan_to_num(0), v), lse.masked_fill(lse == -INF, INF)
 
 
 def check(dtype, lens, rows, new, placement="plain", rotary=None, leftpad=None, alibi=None, **options):
@@ -163,6 +149,12 @@ def test_it_is_attention_by_another_name(device):
     q, (k, v) = torch.randn(2, 3, HEADS, 2 * DIM)[..., ::2], torch.randn(2, 2, 90, KV_HEADS, DIM)
     want = samebits.attention(*(each.contiguous().transpose(1, 2) for each in (q, k, v)), causal=False)
     assert_same_bits(flash_attn_with_kvcache(q, k, v), want.transpose(1, 2))
+
+
+def test_values_of_their_own_head_size(device):
+    q, k, v = torch.randn(1, 3, HEADS, DIM), torch.randn(1, 3, KV_HEADS, DIM), torch.randn(1, 3, KV_HEADS, 20)
+    out = flash_attn_with_kvcache(q, torch.zeros_like(k), torch.zeros_like(v), k, v, cache_seqlens=0, causal=True)
+    assert_same_bits(out, samebits.attention(*(each.transpose(1, 2) for each in (q, k, v))).transpose(1, 2))
 
 
 def good_call(**changes):

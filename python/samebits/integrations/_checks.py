@@ -21,6 +21,19 @@ def require_length(op: str, length: int, added: int, capacity: int, holder: str)
         raise CallError(f"{op}: {holder} has room for {capacity} tokens a sequence, got cache_seqlens {length}{more}")
 
 
+def is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def require_pages(op: str, name: str, table: Tensor, pages: int, page_size: int, firsts: Tensor, ends: Tensor) -> None:
+    """Each sequence uses its slots from `firsts` to below `ends`, which are on the host."""
+    table, page_starts = table.cpu(), torch.arange(table.shape[1], device="cpu") * page_size
+    used = page_starts.maximum(firsts[:, None]) < (page_starts + page_size).minimum(ends[:, None])
+    outside = table[used & ((table < 0) | (table >= pages))]
+    if len(outside) > 0:
+        raise CallError(f"{op}: {name} needs values from 0 to {pages - 1} where it is used, got {int(outside[0])}")
+
+
 def _check_values(
     op: str,
     holder: str,
@@ -32,7 +45,7 @@ def _check_values(
     leftpad: Tensor | None,
     reach: int | None,
 ) -> None:
-    if len(lens) == 0 or (lens.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if len(lens) == 0 or is_capturing(lens):
         return
     lens = lens.cpu().long()
     capacity = page_size * (1 if table is None else table.shape[1])
@@ -46,11 +59,7 @@ def _check_values(
     if reach is not None:
         firsts = firsts.maximum(ends - min(reach, capacity))
     firsts = firsts.minimum(lens)  # new keys are written even where no row sees them
-    table, page_starts = table.cpu(), torch.arange(table.shape[1], device="cpu") * page_size
-    used = page_starts.maximum(firsts[:, None]) < (page_starts + page_size).minimum(ends[:, None])
-    outside = table[used & ((table < 0) | (table >= pages))]
-    if len(outside) > 0:
-        raise CallError(f"{op}: {holder} needs values from 0 to {pages - 1} where it is used, got {int(outside[0])}")
+    require_pages(op, holder, table, pages, page_size, firsts, ends)
 
 
 @torch.library.custom_op("samebits_adapters::checked_lengths", mutates_args=())

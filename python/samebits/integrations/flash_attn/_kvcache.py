@@ -1,4 +1,4 @@
-"""FlashAttention 2's `flash_attn_with_kvcache`, on samebits' kernels."""
+"""`flash_attn_with_kvcache`: a write to the cache, then attention."""
 
 import operator
 from typing import Any
@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from samebits.integrations._checks import CallError, checked_lengths, require, require_length, require_table
-from samebits.integrations._layout import dense_rows, heads_first, peers_lse
-from samebits.ops.attention import attention, merge_attention
+from samebits.integrations._layout import dense_rows, heads_first
+from samebits.integrations.flash_attn._attend import attend
+from samebits.integrations.flash_attn._options import results, score_options
+from samebits.ops.attention import attention
 from samebits.ops.cache import kv_write
-
-__all__ = ["flash_attn_with_kvcache"]
 
 _OP = "flash_attn_with_kvcache"
 
@@ -60,23 +60,6 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor, advance: bool, 
     return out
 
 
-def _attend_both_ways(
-    q: Tensor, out: Tensor, slopes: Tensor, window: int | None, window_right: int | None, **keys: Any
-) -> Tensor:
-    """ALiBi that falls off on both sides of a row, where ours keeps its sign. Writes `out`, and returns the LSE.
-
-    The keys up to a row's own are one call, and those after it are a second, with the slopes negated.
-    """
-    behind, behind_lse = attention(q, alibi_slopes=slopes, window=window, return_lse=True, **keys)
-    ahead, ahead_lse = torch.zeros_like(behind), torch.full_like(behind_lse, -torch.inf)
-    # Without the last row, which has no key ahead, each row stands one key later: a window of 1 starts just past it.
-    attention(
-        q[:, :, :-1], alibi_slopes=-slopes, causal=False, window=1, out=ahead[:, :, :-1], lse=ahead_lse[:, :, :-1],
-        window_right=None if window_right is None else window_right - 1, **keys,
-    )  # fmt: skip
-    return merge_attention([behind, ahead], [behind_lse, ahead_lse - slopes[..., None]], out=out)[1]
-
-
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -98,14 +81,15 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """Stores any new keys and values, then attends from `q [B, n, Hq, D]`. Returns `[B, n, Hq, D]`.
+    """Stores any new keys and values, then attends from `q [B, n, Hq, D]`. Returns `[B, n, Hq, Dv]`.
 
     A call that is refused leaves the caches as they were. Lengths and pages that lie on the device are checked too,
     which waits for it, unless a CUDA graph is being captured.
 
     Args:
-        k_cache, v_cache: `[B or more, capacity, Hkv, D]`, or `[pages, page_size, Hkv, D]` with `block_table`.
-        k, v: `[B, new, Hkv, D]`, written from slot `cache_seqlens` on.
+        k_cache, v_cache: `[B or more, capacity, Hkv, D]`, or `[pages, page_size, Hkv, D]` with `block_table`. The
+            values may have a head size `Dv` of their own.
+        k, v: `[B, new, Hkv, D or Dv]`, written from slot `cache_seqlens` on.
         rotary_cos, rotary_sin: `[capacity or more, rotary_dim / 2]`, read by slot, for `q` and `k`. With neither
             `causal` nor a window, all rows of `q` take the angle of slot `cache_seqlens`.
         cache_seqlens: an int or `[B]`, the slots in use before this call, left padding included. `None` is all.
@@ -135,7 +119,8 @@ def flash_attn_with_kvcache(
     capacity = page_size * (1 if table is None else table.shape[1])
     k, v = (None, None) if k is None or v is None else (_rows("k", k), _rows("v", v))
     added = 0 if k is None else k.shape[2]
-    left, right = window_size[0], 0 if causal else window_size[1]
+    arguments = score_options(_OP, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    window = arguments["window"]
 
     if isinstance(cache_seqlens, Tensor):
         lens = cache_seqlens
@@ -146,22 +131,19 @@ def flash_attn_with_kvcache(
     if any(isinstance(each, Tensor) for each in (cache_seqlens, table, cache_leftpad)):
         lens = checked_lengths(
             _OP, holder, lens, batch, pages, page_size, added=added, table=table, leftpad=cache_leftpad,
-            reach=rows + left if left >= 0 else None,
+            reach=None if window is None else rows + window - 1,
         )  # fmt: skip
-    arguments: dict[str, Any] = {
-        "k_cache": k_cache, "v_cache": v_cache, "seq_lens": lens, "block_table": table,
-        "key_starts": cache_leftpad, "scale": softmax_scale, "softcap": softcap if softcap > 0 else None,
-        "window": left + 1 if left >= 0 else None, "window_right": right if right > 0 else None,
-    }  # fmt: skip
+    arguments |= {"k_cache": k_cache, "v_cache": v_cache, "seq_lens": lens}
+    arguments |= {"block_table": table, "key_starts": cache_leftpad}
 
     if k is not None and v is not None:
         if rows > capacity:
             raise CallError(f"{_OP}: with k and v, q needs at most the {capacity} rows that {holder} holds, got {rows}")
         # With no rows this launches nothing, but what it refuses is refused before the caches change.
-        attention(q[:, :, :0], causal=right == 0, alibi_slopes=alibi_slopes, **arguments)
+        attention(q[:, :, :0], **arguments)
         if rotary_cos is not None and rotary_sin is not None:
             _check_rotary(rotary_cos, rotary_sin, head_dim, capacity)
-            advance = left >= 0 or right >= 0
+            advance = arguments["causal"] or window is not None or arguments["window_right"] is not None
             if (turned := rows if advance else 1) > added:
                 lens = checked_lengths(_OP, "rotary_cos", lens, batch, 1, rotary_cos.shape[0], added=turned)
             q = _rotate(q, rotary_cos, rotary_sin, lens, advance, rotary_interleaved)
@@ -169,11 +151,5 @@ def flash_attn_with_kvcache(
         kv_write(k_cache, v_cache, k, v, lens, block_table=table)
         arguments["seq_lens"] = lens + added
 
-    out = q.new_empty((batch, rows, heads, head_dim))
-    arguments["out"] = out.transpose(1, 2)
-    if alibi_slopes is not None and right != 0 and rows > 1:
-        lse: Tensor | None = _attend_both_ways(q, slopes=alibi_slopes, **arguments)
-    else:
-        lse = q.new_empty((batch, heads, rows), dtype=torch.float32) if return_softmax_lse else None
-        attention(q, causal=right == 0, alibi_slopes=alibi_slopes, lse=lse, **arguments)
-    return (out, peers_lse(lse)) if return_softmax_lse and lse is not None else out
+    out = q.new_empty((batch, rows, heads, v_cache.shape[3]))
+    return results(out, attend(q, out.transpose(1, 2), return_softmax_lse, **arguments), return_softmax_lse)

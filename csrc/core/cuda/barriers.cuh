@@ -49,6 +49,13 @@ SAMEBITS_DEVICE void wait_for_value(const int* flag, int value) {
   } while (seen != value);
 }
 
+SAMEBITS_DEVICE void wait_as_warp_for(const int* flag, int value) {
+  int seen;
+  do {
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+  } while (__any_sync(kFullMask, seen != value));
+}
+
 // A value that is the same across the warp, in a form in which the compiler knows that.
 SAMEBITS_DEVICE int uniform(int value) { return __shfl_sync(kFullMask, value, 0); }
 SAMEBITS_DEVICE int uniform_warp_id() { return uniform(warp_id()); }

@@ -1,11 +1,11 @@
-// Running sums over the threads of a block, in a fixed order, so that every block gets the same.
+// Running sums over the threads of a block, in a fixed order.
 #pragma once
 
 #include "core/cuda/ptx.cuh"
 
 namespace samebits::cuda {
 
-// `Sum` is a struct of up to four words with an operator+, whose zero is Sum{}. Each call goes on from the last one's
+// `Sum` has up to four words and an operator+, and is a type whose zero is Sum{}. Each call goes on from the last one's
 // total. `memory` is kBytes of shared memory that nothing else uses until a barrier after the last call.
 template <class Sum, int kWarps>
 class BlockScan {

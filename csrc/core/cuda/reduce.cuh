@@ -30,18 +30,6 @@ SAMEBITS_DEVICE int warp_running_sum(int value) {
   return value;
 }
 
-// By a whole warp: the last i in [0, count) with start(i) <= value, or 0. Stays in range even if `start` is not sorted.
-template <class Start>
-SAMEBITS_DEVICE int warp_search(int count, int value, Start start) {
-  int found = 0;
-#pragma unroll 1
-  for (int shift = (31 - __clz((count - 1) | 1)) / 5 * 5; shift >= 0; shift -= 5) {
-    const int64_t i = found + (int64_t{lane_id()} << shift);
-    found += (31 - __clz(__ballot_sync(kFullMask, i < count && start(i) <= value) | 1)) << shift;
-  }
-  return found;
-}
-
 // Among four neighbouring threads: word i of thread j becomes word j of thread i.
 SAMEBITS_DEVICE void transpose_quad(uint32_t (&words)[4]) {
 #pragma unroll

@@ -1,9 +1,5 @@
 // The arithmetic of online softmax. Every attention kernel goes through these, which is what makes their bits equal.
 // A state is a maximum, a sum of weights and unnormalised values. Scores are in base 2.
-//
-// attention adds its weights before they are rounded, in four partial sums that suit either operand order of a tensor
-// core. Of each 16 keys, partial sum c takes (w[2c] + w[2c + 8]) + (w[2c + 1] + w[2c + 9]). A tile's four such terms
-// are added from left to right, and then to the rescaled partial sum. quad_sum() joins the four at the end of a run.
 #pragma once
 
 #include "core/cuda/ptx.cuh"
@@ -55,18 +51,12 @@ struct Normalizer {
   }
   // Whether a zero is -0 depends on how many empty states were folded in, so adding +0 hides its sign.
   SAMEBITS_DEVICE float operator()(float value) const {
-    return (kDivides ? value * factor / total : value * factor) + 0.0f;
+    return kDivides ? value * factor / total + 0.0f : fmaf(value, factor, 0.0f);
   }
 
  private:
   static constexpr bool kDivides = sizeof(T) == 4;  // in 16 bits, a reciprocal's extra rounding does not show
 };
-
-// Over four neighbouring threads.
-SAMEBITS_DEVICE float quad_sum(float value) {
-  value += __shfl_xor_sync(kFullMask, value, 1);
-  return value + __shfl_xor_sync(kFullMask, value, 2);
-}
 
 SAMEBITS_DEVICE float capped_score(float score, float cap) { return tanhf(score) * cap; }
 

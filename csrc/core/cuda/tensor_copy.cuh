@@ -44,6 +44,11 @@ SAMEBITS_DEVICE void arrive_expecting(MBarrier& barrier, int bytes) {
                     "r"(bytes) : "memory");
 }
 
+// One thread arrives for `threads`.
+SAMEBITS_DEVICE void arrive_for(MBarrier& barrier, int threads) {
+  SAMEBITS_SM90_ASM("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier.address()), "r"(threads) : "memory");
+}
+
 // True in one thread of a whole warp. Unlike a test of lane_id(), it lets the compiler keep a copy's operands in
 // uniform registers.
 SAMEBITS_DEVICE bool elect_one_lane() {

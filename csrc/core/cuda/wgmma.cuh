@@ -20,16 +20,18 @@ SAMEBITS_DEVICE uint64_t spread_operand(uint32_t address, int slab_bytes) {
 SAMEBITS_DEVICE uint64_t moved_operand(uint64_t operand, int bytes) {
   return operand >> 32 << 32 | (static_cast<uint32_t>(operand) + bytes / 16);
 }
-// An 8 x 16 operand as two plain 8 x 8 matrices, in 256 consecutive bytes.
-SAMEBITS_DEVICE uint64_t plain_operand(uint32_t address) {
-  return (address & 0x3FFFF) >> 4 | uint64_t{128 >> 4} << 16 | uint64_t{128 >> 4} << 32;
-}
 
 // Keeps the compiler from moving a use of these registers across an asynchronous product that owns them.
 template <int kCount>
 SAMEBITS_DEVICE void pin_registers(float (&registers)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
+}
+
+template <int kCount>
+SAMEBITS_DEVICE void pin_registers(uint32_t (&registers)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
 SAMEBITS_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -48,6 +50,22 @@ SAMEBITS_DEVICE void finish_products() {
 SAMEBITS_DEVICE void store_matrices_transposed(uint32_t address, uint32_t first, uint32_t second) {
   asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(first), "r"(second)
                : "memory");
+}
+
+// The inverse of load_matrices().
+SAMEBITS_DEVICE void store_matrices(uint32_t address, const uint32_t (&r)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(r[0]), "r"(r[1]),
+               "r"(r[2]), "r"(r[3])
+               : "memory");
+}
+
+// Without a branch.
+SAMEBITS_DEVICE void store_global_16_if(bool wanted, void* target, uint4 w) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0; @wanted st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(
+          target),
+      "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w), "r"(static_cast<int>(wanted))
+      : "memory");
 }
 
 // Moves registers between the warp groups of a block.

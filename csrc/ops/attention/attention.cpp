@@ -70,6 +70,8 @@ void attention(const Context& context, const AttentionArgs& args) {
   call.input("parents", args.parents).index().shape({q.size(0), q.size(2)});
   p.aligned = rows_are_whole_pieces(q) && rows_are_whole_pieces(args.cache.k) && rows_are_whole_pieces(args.cache.v);
 
+  p.aligned_out = rows_are_whole_pieces(args.out);
+
   const AttentionChoice choice = choose_attention_launch(problem_of(args, p), call.facts());
   call.require(choice.problem.empty(), choice.problem);
   const double scale = args.scale.value_or(1 / std::sqrt(static_cast<double>(p.cache.k.width)));

@@ -1,5 +1,5 @@
 // The planner's cost model: a fixed latency, plus the longest of reading the cache, doing the arithmetic, and one
-// block's walk through its tiles. The GPU constants are fitted to bench/attention.py on an H100.
+// block's walk through its tiles. The GPU constants are fitted to bench/attention_shapes.py on an H100.
 #include <algorithm>
 
 #include "ops/attention/plan.h"
@@ -12,7 +12,7 @@ constexpr double kLatencyUs = 4.5, kLatencyPerRowUs = 0.07;  // per row of the r
 // One block's time for a tile at head size 128, with the keys at hand; float8 has to be widened too.
 constexpr double kTileUs = 0.55, kFloat8TileUs = 0.85;
 // The same in the queue kernel: a fixed part, and a part for each column of the keys and of the values.
-constexpr double kSoftmaxUs = 0.28, kShortColumnUs = 0.0008, kTallColumnUs = 0.002, kWidening = 1.3;
+constexpr double kSoftmaxUs = 0.4, kShortColumnUs = 0.0011, kTallColumnUs = 0.0023, kWidening = 1.3;
 // FLOPs per microsecond: of one SM in each kernel, and of a CPU as a whole.
 constexpr double kWgmmaRate = 4e6, kMmaRate = 0.9e6, kFmaRate = 0.05e6, kCpuRate = 0.1e6;
 
@@ -38,10 +38,12 @@ double reading_us(double bytes, const DeviceFacts& facts) {
 }
 
 void set_tile_times(const AttentionProblem& p, const DeviceFacts& facts, WorkQueue& queue) {
-  const double columns = p.head_dim + value_dim_of(p), slowdown = element_bytes(p.cache_dtype) == 1 ? kWidening : 1;
-  queue.streaming_us = reading_us(facts.sm_count * kKeyTile * columns * element_bytes(p.cache_dtype), facts);
-  queue.short_us = slowdown * (kSoftmaxUs + kShortColumnUs * columns);
+  const double slowdown = element_bytes(p.cache_dtype) == 1 ? kWidening : 1;
+  const double bytes = kKeyTile * (p.head_dim + value_dim_of(p)) * element_bytes(p.cache_dtype);
+  const double columns = p.head_dim + queue.columns / queue.value_halves();  // of one warp group
+  queue.streaming_us = reading_us(facts.sm_count * bytes, facts);
   queue.tall_us = slowdown * (kSoftmaxUs + kTallColumnUs * columns);
+  queue.short_us = queue.value_halves() > 1 ? queue.tall_us : slowdown * (kSoftmaxUs + kShortColumnUs * columns);
 }
 
 void estimate_attention_cost(const AttentionProblem& p, const DeviceFacts& facts, const AttentionLaunch& launch,

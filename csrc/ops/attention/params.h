@@ -50,7 +50,7 @@ SAMEBITS_INLINE constexpr bool on_queue_kernel(AttentionSchedule schedule) {
   return schedule >= AttentionSchedule::kPrefill;
 }
 
-// A row of a partial is its unnormalised values, then its maximum and its sum of weights, in whole 32-byte sectors.
+// A row of a partial is its unnormalised values, then its base and its sum of weights, in whole 32-byte sectors.
 SAMEBITS_INLINE constexpr int partial_row_floats(int columns) { return columns + 8; }
 
 // Tells the fold kernel which rows a slot of the pool holds.
@@ -79,30 +79,25 @@ struct PartialPool {
   }
 };
 
-// The queue kernel's workspace: its counters, its blocks' running totals, and a pool of the rows of partials.
+// The queue kernel's workspace: a head, a list of items, and a pool of the rows of partials.
 struct WorkQueue {
-  static constexpr int kMaxSequences = 1024, kMaxCutSequences = 128;  // every block keeps tables of them
-
-  struct Counters {
-    int next_item, padding[31];
-    int finished_items[kMaxCutSequences];
-  };
+  static constexpr int kMaxSequences = 1024, kMaxCutSequences = 128;  // the plan keeps tables of them
+  static constexpr int kItemsPerCut =
+      256;  // a cut adds no more than these, and one for each item of the whole sequence
+  static constexpr int kHeadBytes = 5 * 1024, kItemBytes = 128;
 
   void* data = nullptr;
-  int counter_bytes = 0;  // none if every item has a block of its own
-  int total_floats = 0;   // none if the totals fit in registers
-  int pool_rows = 0;
-  int columns = 0;  // of the kernel's values
+  int items = 0, pool_rows = 0;  // that there is room for
+  int columns = 0;               // of the kernel's values
   // A tile's time in a block: when every block streams keys from memory, and for a short and a tall row tile.
   float streaming_us = 0, short_us = 0, tall_us = 0;
-  float tune[6] = {};  // TUNE
 
+  SAMEBITS_INLINE int value_halves() const { return ceil_div(columns, 128); }
   SAMEBITS_INLINE int64_t bytes() const {
-    return counter_bytes + 4 * (total_floats + int64_t{pool_rows} * partial_row_floats(columns));
+    return columns == 0
+               ? 0
+               : kHeadBytes + int64_t{items} * kItemBytes + int64_t{4} * pool_rows * partial_row_floats(columns);
   }
-  SAMEBITS_INLINE Counters* counters() const { return static_cast<Counters*>(data); }
-  SAMEBITS_INLINE float* totals() const { return static_cast<float*>(data) + counter_bytes / 4; }
-  SAMEBITS_INLINE float* pool_row(int row) const { return totals() + total_floats + row * partial_row_floats(columns); }
 };
 
 // The planner's decisions.
@@ -138,7 +133,8 @@ struct AttentionParams {
   int keys_before, keys_after;  // how far a row sees from its own position
   // A score is dot * score_scale, or tanh(dot * score_scale) * score_cap if score_cap is not 0.
   float score_scale, score_cap;
-  bool aligned;  // every row of q and of the caches starts and ends on a multiple of 16 bytes
+  bool aligned;      // every row of q and of the caches starts and ends on a multiple of 16 bytes
+  bool aligned_out;  // the same for the output
   AttentionLaunch launch;
 };
 

@@ -13,58 +13,12 @@ namespace {
 
 using Schedule = AttentionSchedule;
 
-constexpr const char* kScheduleNames[] = {"whole", "split", "balanced", "prefill",
-                                          "mixed"};  // in the order of the enum
-const char* name_of(Schedule schedule) { return kScheduleNames[static_cast<int>(schedule)]; }
-
-std::string why_invalid_shape(const AttentionProblem& p) {
-  if (p.dtype != DType::kFloat16 && p.dtype != DType::kBFloat16 && p.dtype != DType::kFloat32) {
-    return join_text("q needs dtype float16 or bfloat16 or float32, got ", p.dtype);
-  }
-  if (p.cache_dtype != p.dtype && p.cache_dtype != DType::kFloat8E4M3) {
-    return join_text("k_cache needs dtype ", p.dtype, " or float8_e4m3fn, got ", p.cache_dtype);
-  }
-  if (p.head_dim < 1 || p.head_dim > kMaxHeadDim) {
-    return join_text("q needs a head size from 1 to ", kMaxHeadDim, ", got ", p.head_dim);
-  }
-  if (value_dim_of(p) < 1 || value_dim_of(p) > kMaxHeadDim) {
-    return join_text("v_cache needs a head size from 1 to ", kMaxHeadDim, ", got ", value_dim_of(p));
-  }
-  if (p.kv_heads < 1 || p.q_heads < 1 || p.q_heads % p.kv_heads != 0) {
-    return join_text("q needs a head count that is a multiple of k_cache's ", p.kv_heads, ", got ", p.q_heads);
-  }
-  if (p.keys < 0 || p.keys > kMaxPositions) {
-    return join_text("k_cache needs from 0 to ", kMaxPositions, " keys a sequence, got ", p.keys);
-  }
-  const double rows = p.ragged ? static_cast<double>(p.rows) + p.batch : static_cast<double>(p.rows) * p.batch;
-  if (p.batch < 0 || p.rows < 0 || std::max<double>(rows, std::max(p.rows, p.batch)) * p.q_heads > kMaxPositions) {
-    return join_text("q needs from 0 to ", kMaxPositions, " rows times heads, got a batch of ", p.batch, " with ",
-                     p.rows, " rows and ", p.q_heads, " heads");
-  }
-  return {};
-}
-
-std::string why_invalid_options(const AttentionProblem& p) {
-  const AttentionOptions& o = p.options;
-  if (o.window && *o.window < 1) return join_text("window needs to be 1 or more, got ", *o.window);
-  if (o.window_right && *o.window_right < 0)
-    return join_text("window_right needs to be 0 or more, got ", *o.window_right);
-  if (o.window_right && *o.window_right > 0 && o.causal) return "window_right needs causal=False, got causal=True";
-  if (o.schedule && !schedule_named(*o.schedule)) {
-    return join_text("schedule needs to be whole, split, balanced, prefill or mixed, got ", *o.schedule);
-  }
-  if (p.tree && !o.causal) return "parents needs causal=True, got causal=False";
-  if (p.tree && !p.ragged && p.rows > kMaxTreeNodes) {
-    return join_text("parents needs at most ", kMaxTreeNodes, " nodes a sequence, got ", p.rows);
-  }
-  return {};
-}
-
 int blocks_per_sm(const DeviceFacts& facts) { return facts.shared_bytes >= 2 * kAttentionSharedBytes + 1024 ? 2 : 1; }
 
 // Partials of one unit. With too few, its first part grows: these last to 2 million keys, and a slot's to 32,768.
 constexpr int kUnitPartials = 512, kSlotPartials = 64;
-constexpr int kLeastParts = 16;  // of the split schedule, which is blind to lengths
+constexpr int kMaxQueuedUnits = 1 << 16;  // their items take over half of the workspace
+constexpr int kLeastParts = 16;           // of the split schedule, which is blind to lengths
 
 class Planner {
  public:
@@ -78,9 +32,10 @@ class Planner {
     const int tile = row_tile();
     const bool few_units = units(tile) <= max_split_units(tile);
     if (few_units && (!has_queue() || folded_rows() <= tile)) return Schedule::kSplit;
-    // The decode kernel widens float8 in registers, which is the quicker for few rows.
-    if (has_queue() && (!is_float8() || p_.rows * group_ > (p_.ragged ? p_.batch : 1) * tile)) {
-      return p_.batch <= WorkQueue::kMaxSequences ? Schedule::kMixed : Schedule::kPrefill;
+    // The decode kernel widens float8 in registers, which is the quicker where no sequence can have many rows.
+    const bool few_float8_rows = is_float8() && (p_.ragged ? p_.rows <= p_.batch : p_.rows * group_ <= tile);
+    for (const Schedule schedule : {Schedule::kMixed, Schedule::kPrefill}) {
+      if (has_queue() && !few_float8_rows && why_not(schedule).empty()) return schedule;
     }
     return why_not(Schedule::kBalanced).empty() && balanced_slots(tile) > 0 ? Schedule::kBalanced : Schedule::kWhole;
   }
@@ -90,6 +45,9 @@ class Planner {
     if (on_queue_kernel(schedule) && !has_queue()) {
       return join_text("schedule ", name_of(schedule),
                        " needs SM90, 16-bit queries, aligned rows and head sizes up to 256");
+    }
+    if (on_queue_kernel(schedule) && units(kTallRowTile) > kMaxQueuedUnits) {
+      return join_text("schedule ", name_of(schedule), " needs at most ", kMaxQueuedUnits, " row tiles");
     }
     if (schedule == Schedule::kMixed && p_.batch > WorkQueue::kMaxSequences) {
       return join_text("schedule mixed needs at most ", WorkQueue::kMaxSequences, " sequences, got ", p_.batch);
@@ -107,7 +65,7 @@ class Planner {
     const int tile = on_queue_kernel(schedule) ? kTallRowTile : row_tile();
     AttentionLaunch launch;
     launch.schedule = schedule;
-    launch.runs = Runs::of(keys_before(p_.options) / kKeyTile + 1, head_bucket(p_) > 128);
+    launch.runs = Runs::of(keys_before(p_.options) / kKeyTile + 1);
     launch.lanes = Divisor::of(facts_.is_cuda() ? 0 : kCpuLanes);
     launch.parts = Divisor::of(schedule == Schedule::kSplit ? split_parts(tile) : 1);
     launch.row_tile = tile;
@@ -120,12 +78,12 @@ class Planner {
 
   // For a given row tile, the need only grows with the batch and the row count.
   int64_t max_workspace_bytes() const {
-    int64_t bytes = has_queue() ? queue(Schedule::kMixed).bytes() : 0;
+    int64_t bytes = has_queue() ? std::min(queue_bytes_up_to_here(), kWorkspaceLimit) : 0;
     for (int tile = smallest_tile(); tile <= tile_for(p_.rows * group_); tile *= 2) {
       for (const Schedule schedule : {Schedule::kSplit, Schedule::kBalanced}) {
         const int64_t slots =
             schedule == Schedule::kSplit ? std::min(units(tile), max_split_units(tile)) : balanced_slots(tile);
-        const int64_t partials = std::max<int64_t>(slots * wanted_depth(schedule, slots), kUnitPartials);
+        const int64_t partials = slots * wanted_depth(schedule, slots) + slots;  // a depth is rounded down
         const PartialPool one = pool(tile, 1, 1);
         const int64_t wanted = slots * one.slot_bytes() + partials * one.partial_floats() * 4;
         bytes = std::max(bytes, std::min(wanted, kWorkspaceLimit));
@@ -226,35 +184,35 @@ class Planner {
   // The queue kernel.
 
   bool has_queue() const {
-    return device_code(facts_).has_wgmma && p_.dtype != DType::kFloat32 && head_bucket(p_) <= 256 && p_.aligned;
+    constexpr int kHopperSharedBytes = 227 * 1024;  // only SAMEBITS_SHARED_KB gives it less
+    return device_code(facts_).has_wgmma && facts_.shared_bytes >= kHopperSharedBytes && p_.dtype != DType::kFloat32 &&
+           head_bucket(p_) <= 256 && p_.aligned;
   }
 
-  WorkQueue queue(Schedule schedule) const {
+  int64_t wanted_pool_rows() const { return (p_.ragged ? 1 : p_.batch) * p_.rows * p_.q_heads * kUnitPartials; }
+
+  // With no pool. A tall unit is at most two items: two short units, or two halves of the values.
+  WorkQueue bare_queue() const {
     WorkQueue queue;
-    queue.counter_bytes = sizeof(WorkQueue::Counters);
     queue.columns = queue_value_columns(p_.head_dim, value_dim_of(p_), is_float8());
-    queue.total_floats = queue.columns > 128 ? facts_.sm_count * kTallRowTile * queue.columns : 0;
-    if (schedule == Schedule::kMixed) {
-      const int64_t room = (kWorkspaceLimit - queue.bytes()) / (4 * partial_row_floats(queue.columns));
-      const int64_t rows = (p_.ragged ? 1 : p_.batch) * p_.rows * p_.q_heads;
-      queue.pool_rows = static_cast<int>(std::min(rows * kUnitPartials, room));
-    }
+    const int64_t whole = 2 * std::min<int64_t>(units(kTallRowTile), kMaxQueuedUnits);
+    queue.items = static_cast<int>(2 * whole +
+                                   std::min<int64_t>(p_.batch, WorkQueue::kMaxCutSequences) * WorkQueue::kItemsPerCut);
     return queue;
   }
 
+  int64_t queue_bytes_up_to_here() const {
+    const WorkQueue queue = bare_queue();
+    return queue.bytes() + wanted_pool_rows() * 4 * partial_row_floats(queue.columns);
+  }
+
   void plan_queue(AttentionLaunch& launch) const {
-    const int64_t items = launch.units * p_.kv_heads;
-    const bool block_each = launch.schedule == Schedule::kPrefill && items <= facts_.sm_count;
-    launch.blocks = block_each ? static_cast<int>(items) : facts_.sm_count;
-    launch.queue = queue(launch.schedule);
-    if (block_each) launch.queue.counter_bytes = 0;
+    launch.blocks = std::max(facts_.sm_count - 1, 1);  // the next call's plan kernel runs meanwhile
+    launch.max_shared_bytes = static_cast<int>(facts_.shared_bytes);
+    WorkQueue& queue = launch.queue = bare_queue();
+    const int64_t room = (kWorkspaceLimit - queue.bytes()) / (4 * partial_row_floats(queue.columns));
+    if (launch.schedule == Schedule::kMixed) queue.pool_rows = static_cast<int>(std::min(wanted_pool_rows(), room));
     set_tile_times(p_, facts_, launch.queue);
-    const float tune[6] = {1.05f, 4, 1 / 16.f, 0.75f, 0, 4};  // TUNE
-    std::copy_n(tune, 6, launch.queue.tune);                  // TUNE
-    if (const char* e = getenv("SB_TUNE")) {
-      float* t = launch.queue.tune;
-      sscanf(e, "%f %f %f %f %f %f", t, t + 1, t + 2, t + 3, t + 4, t + 5);
-    }  // TUNE
   }
 
   const AttentionProblem& p_;
@@ -270,26 +228,6 @@ const char* kernel_name(const AttentionProblem& problem, const DeviceFacts& fact
 }
 
 }  // namespace
-
-int keys_before(const AttentionOptions& options) {
-  return clamp_to_int(options.window.value_or(kUnlimitedKeys) - 1, 0, kUnlimitedKeys);
-}
-
-int keys_after(const AttentionOptions& options) {
-  return options.causal ? 0 : clamp_to_int(options.window_right.value_or(kUnlimitedKeys), 0, kUnlimitedKeys);
-}
-
-std::optional<Schedule> schedule_named(const std::string& name) {
-  const auto found = std::find(std::begin(kScheduleNames), std::end(kScheduleNames), name);
-  if (found == std::end(kScheduleNames)) return {};
-  return static_cast<Schedule>(found - kScheduleNames);
-}
-
-std::string why_invalid_attention(const AttentionProblem& problem, const DeviceFacts& facts) {
-  std::string why = why_unsupported(facts);
-  if (why.empty()) why = why_invalid_shape(problem);
-  return why.empty() ? why_invalid_options(problem) : why;
-}
 
 AttentionChoice choose_attention_launch(const AttentionProblem& problem, const DeviceFacts& facts) {
   std::string why = why_invalid_attention(problem, facts);

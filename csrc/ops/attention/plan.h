@@ -27,6 +27,7 @@ inline int head_bucket(const AttentionProblem& problem) {
   return head_bucket(static_cast<int>(greater(problem.head_dim, value_dim_of(problem))));
 }
 
+const char* name_of(AttentionSchedule schedule);
 std::optional<AttentionSchedule> schedule_named(const std::string& name);
 
 // The fields of a plan that follow from its launch; or an unsupported plan, if `problem` is not empty.

@@ -1,6 +1,6 @@
 // Attention's order of sums on the GPU. Keys are cut into tiles of 64 by position, and consecutive tiles form runs. A
-// run is one online-softmax chain; runs are folded left to right, and the sink comes last. A schedule only decides
-// which block takes which runs.
+// run is one online-softmax chain (cuda/weights.cuh); runs are folded left to right, and the sink comes last. A
+// schedule only decides which block takes which runs.
 //
 // Short runs let a few rows fill the card, and long ones leave fewer partials to store and to fold. So a run's length
 // grows as the square root of its position: 2 tiles up to key 1,024, 4 up to 4,096, 8 up to 16,384, and so on.
@@ -19,20 +19,19 @@ struct TileSpan {
 // Level j has runs of 2^j tiles, and ends at tile 4^(j + 1).
 struct Runs {
   int top_level;  // runs stop growing at a window's size, or a late window would lie within one run
-  int doubled;    // 1 for heads above 128, whose running total does not fit in registers, so that a fold costs more
 
-  static Runs of(int window_tiles, bool wide_heads) { return {Runs{31, 0}.level_of(window_tiles - 1), wide_heads}; }
+  static Runs of(int window_tiles) { return {Runs{31}.level_of(window_tiles - 1)}; }
 
-  SAMEBITS_INLINE int length_at(int tile) const { return 1 << (level_of(tile) + doubled); }
+  SAMEBITS_INLINE int length_at(int tile) const { return 1 << level_of(tile); }
   SAMEBITS_INLINE int start_of(int tile) const { return tile & -length_at(tile); }
   SAMEBITS_INLINE int start_from(int tile) const { return start_of(tile + length_at(tile) - 1); }
   SAMEBITS_INLINE int run_of(int tile) const {
     const int level = level_of(tile);
-    return ((tile >> level) + (2 << level) - 4) >> doubled;
+    return (tile >> level) + (2 << level) - 4;
   }
   SAMEBITS_INLINE int first_tile(int run) const {
-    const int single = (run << doubled) + 4, level = bounded(floor_log2(single / 3));
-    return (single - (2 << level)) << level;
+    const int level = bounded(floor_log2((run + 4) / 3));
+    return (run + 4 - (2 << level)) << level;
   }
 
  private:

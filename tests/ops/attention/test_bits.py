@@ -105,6 +105,20 @@ def test_long_contexts_whose_runs_have_grown(device, head_dim, window):
     check_promise(case, steps=2)
 
 
+@pytest.mark.parametrize("rise", [0.002, 0.1, 3.0])
+def test_scores_that_keep_rising(device, dtype, rise):
+    """By less than moves a run's base, by more, and to sizes at which the base's rounding shows. Half the rows fall."""
+    case = random_case(dtype, [1500], 40, head_dim=128, scale=1.0)
+    case.q.mul_(0.05)[..., 0] = torch.tensor([1, -1]).repeat(20)
+    case.k[:, :, :1500, 0] = torch.arange(1500) * rise
+    out, lse = case.run()
+    exact, exact_lse = case.exact()
+    torch.testing.assert_close(lse.double(), exact_lse, atol=2e-5, rtol=2e-6)
+    # A float32 score is itself only good to 1e-7 of its size.
+    torch.testing.assert_close(out.double(), exact, atol=4 * torch.finfo(dtype).eps + 1e-2 * rise, rtol=0)
+    check_promise(case, steps=4)
+
+
 def test_a_window_that_hides_nothing_changes_no_bit(device, dtype):
     for length in (1024, 1025, 4097):
         case = random_case(dtype, [length], 2)

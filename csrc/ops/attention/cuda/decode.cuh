@@ -12,22 +12,19 @@
 
 namespace samebits::cuda {
 
-// What a block asks L2 for before its turn: about what memory delivers between one kernel's last read and the next's.
-inline constexpr int kPrefetchBytes = 64 * 1024;
-
 template <class S>
 SAMEBITS_DEVICE void load_tiles(const AttentionParams& p, const CacheMaps& maps, const Pass& pass,
                                 DecodeShared<S>& shared, int side, RingCursor& cursor, int stages) {
-  TileLoader<typename S::Layout> loader(p, maps, pass, side);
-  for (TileWalk walk(pass); !walk.done(pass); walk.advance(pass)) {
-    loader.locate(walk, shared.paths, shared.sources[side]);
-#pragma unroll 1
-    for (int panel = 0; panel < S::kPanels; ++panel, cursor.advance(stages)) {
-      shared.barriers[side].wait_until_empty(cursor);
-      loader.copy(shared_address(shared.panel(side, cursor.stage)), panel, shared.sources[side],
-                  shared.token_scales[side][S::kFloat8 ? cursor.stage : 0], shared.barriers[side].filled[cursor.stage]);
-    }
-  }
+  RingBarriers<S::kMaxStages>& barriers = shared.barriers[side];
+  const PanelRing ring{barriers.filled,
+                       barriers.emptied,
+                       shared_address(shared.panel(side, 0)),
+                       2 * S::Layout::kBytes,
+                       stages,
+                       0,
+                       shared.token_scales[side][0]};
+  TileLoader<typename S::Layout>(p, maps, pass, side, shared.loaders[side])
+      .run(ring, cursor, 0, S::kPanels, shared.paths);
 }
 
 // Lengths that are being written may look different to each warp.
@@ -77,12 +74,11 @@ __global__ void __launch_bounds__(S::kThreads, 2)
     if (item.unit.sequence.tree) load_paths(p, item.unit.sequence, shared);
     const Pass first_pass(p, item.unit, item.kv_head, item.tiles, shared.paths);
     if (early) {
-      constexpr int kSteps = kPrefetchBytes / (2 * S::kPanels * S::Layout::kBytes);
-      if (side >= 0) TileLoader<typename S::Layout>(p, maps, first_pass, side).prefetch(kSteps);
+      constexpr int kTiles = kPrefetchBytes / (S::kPanels * S::Layout::kBytes);
+      if (side >= 0) TileLoader<typename S::Layout>(p, maps, first_pass, side, shared.loaders[side]).prefetch(kTiles);
       if (p.launch.schedule != AttentionSchedule::kSplit) continue;
-      wait_for_earlier_kernels();
+      if (side >= 0) wait_for_earlier_kernels();
     }
-    write_directory(p, item);
 
     bool guessed_wrong = false;
     for_each_pass(p, item, first_pass, shared.pass, shared.paths, [&](const Pass& pass) {
@@ -90,6 +86,7 @@ __global__ void __launch_bounds__(S::kThreads, 2)
       load_tiles<S>(p, maps, pass, shared, side, cursor, stages);
       return false;
     });
+    write_directory(p, shared.pass.item);
     if (!early || !__syncthreads_or(guessed_wrong)) break;
   }
   if (p.launch.pool.slots == 0) clear_unowned_rows<typename S::Element>(p);  // or else the fold kernel does

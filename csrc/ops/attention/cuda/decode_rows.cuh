@@ -13,7 +13,14 @@ class DecodeRows {
 
   // Returns whether this thread stored a NaN. If the pass is `guessed` and turns out `wrong`, nothing is stored.
   SAMEBITS_DEVICE bool run(const Pass& pass, RingCursor& cursor, int stages, bool guessed, bool& wrong) {
-    load_queries(pass);
+    // A guess's first turn is a rehearsal, which brings the queries and this code into the caches.
+#pragma unroll 1
+    for (bool rehearsal = guessed;; rehearsal = false) {
+      if (guessed && !rehearsal) wait_for_earlier_kernels();
+      load_queries(pass);
+      if (!rehearsal) break;
+      wait_for_copies<0>();
+    }
     DecodeStep<S> step(p_, pass, shared_, cursor, stages);
     const bool differs = guessed && !(unit_at(p_, shared_.guess.share.unit, S::kRows) == shared_.guess.unit);
     wait_for_copies<0>();
@@ -81,24 +88,31 @@ class DecodeRows {
     return saw_nan;
   }
 
+  // Through shared memory: stores of 32 bytes a row would take as long as a step.
   SAMEBITS_DEVICE bool store_partial(const State& state, const WeightSums<S>& sums, int index) const {
-    constexpr int kRowFloats = partial_row_floats(S::kHeadDim);
-    const PassRecord& pass = shared_.pass;
-    const int count = pass.count;
-    float* partials = p_.launch.pool.partial(index, pass.item.kv_head, pass.first - pass.item.unit.first);
+    constexpr int kRowFloats = partial_row_floats(S::kHeadDim), kPieces = S::kRows * kRowFloats / 4;
+    S::sync_compute_warps();  // all have read the fold, which lies there too
     bool saw_nan = false;
     State::for_each_row([&](int f, int odd) {
-      saw_nan |= store_values(state, f, odd, [&](int column, float value) {
-        if (S::row_of(f, odd) < count) partials[S::row_of(f, odd) * kRowFloats + column] = value;
-      });
+      saw_nan |= store_values(state, f, odd,
+                              [&](int column, float value) { shared_.partial[S::row_of(f, odd)][column] = value; });
     });
-    if (threadIdx.x / 4 < count)
-      store_header(partials + threadIdx.x / 4 * kRowFloats + S::kHeadDim, sums.max, sums.sum);
+    if (threadIdx.x / 4 < S::kRows) store_header(&shared_.partial[threadIdx.x / 4][S::kHeadDim], sums.base, sums.sum);
+    const PassRecord& pass = shared_.pass;
+    float4* const target =
+        reinterpret_cast<float4*>(p_.launch.pool.partial(index, pass.item.kv_head, pass.first - pass.item.unit.first));
+    const int pieces = pass.count * (kRowFloats / 4);
+    S::sync_compute_warps();
+#pragma unroll
+    for (int first = 0; first < kPieces; first += S::kComputeThreads) {
+      if (const int i = first + threadIdx.x; i < pieces)
+        target[i] = reinterpret_cast<const float4*>(shared_.partial)[i];
+    }
     return saw_nan;
   }
 
   SAMEBITS_DEVICE bool store_output(const State& state, const WeightSums<S>& sums) const {
-    if (threadIdx.x % 4 == 0 && threadIdx.x / 4 < S::kRows) shared_.totals[threadIdx.x / 4] = {sums.max, sums.sum};
+    if (threadIdx.x % 4 == 0 && threadIdx.x / 4 < S::kRows) shared_.totals[threadIdx.x / 4] = {sums.base, sums.sum};
     S::sync_compute_warps();
     bool saw_nan = false;
     State::for_each_row([&](int f, int odd) {

@@ -4,6 +4,7 @@
 #include "core/cuda/element.cuh"
 #include "ops/attention/cuda/panel.cuh"
 #include "ops/attention/cuda/passes.cuh"
+#include "ops/attention/cuda/weights.cuh"
 
 namespace samebits::cuda {
 
@@ -17,7 +18,7 @@ struct DecodeShape {
   // A panel is at most 16 KB at any head size.
   static constexpr int kPanelColumns = lesser<int>(kHeadDim, 256 / sizeof(T)), kPanels = kHeadDim / kPanelColumns;
   using Layout = Panel<Stored, kPanelColumns>;
-  static constexpr int kMaxStages = 32 * 1024 / Layout::kBytes;  // a side; more in flight only queues up in memory
+  static constexpr int kMaxStages = kBytesInFlight / Layout::kBytes;  // a side
 
   // Four consumer warps share the rows: by key for the scores, and by column for the values.
   static constexpr int kComputeWarps = 4, kComputeThreads = kComputeWarps * kWarp;
@@ -44,14 +45,17 @@ template <class S>
 struct alignas(1024) DecodeShared {
   RingBarriers<S::kMaxStages> barriers[2];
   alignas(16) float token_scales[2][S::kFloat8 ? S::kMaxStages : 1][S::kFloat8 ? kKeyTile : 4];
-  alignas(16) TileSources sources[2];
+  LoaderMemory loaders[2];
   uint64_t paths[kMaxTreeNodes];  // path_mask() of a tree's nodes
   alignas(16) char q[S::kRows][S::kQueryRowBytes];
   alignas(16) typename S::Element weights[S::kRows / 8][kKeyTile][8];
-  alignas(16) float tile_max[S::kRows][4];                                  // by quarter of the keys
-  alignas(16) float quarter_sums[S::kRows][4][4];                           // by partial sum, and quarter
-  float2 totals[S::kRows];                                                  // a finished row's maximum and sum
-  float4 folded[S::kValueFragments][S::kRowFragments][S::kComputeThreads];  // FoldedRuns' values
+  alignas(16) float tile_max[S::kRows][4];         // by quarter of the keys
+  alignas(16) float quarter_sums[S::kRows][4][4];  // by partial sum, and quarter
+  float2 totals[S::kRows];                         // a finished row's base and sum
+  union {
+    float4 folded[S::kValueFragments][S::kRowFragments][S::kComputeThreads];  // FoldedRuns' values
+    float partial[S::kRows][partial_row_floats(S::kHeadDim)];                 // on its way to the pool
+  };
   // What only masks and options need. Held in registers, it would crowd out the main loop.
   struct alignas(16) Row {
     KeyRange keys;
@@ -74,10 +78,10 @@ struct alignas(1024) DecodeShared {
   SAMEBITS_DEVICE int* scratch() { return reinterpret_cast<int*>(this + 1); }
   static constexpr int bytes(int stages) { return sizeof(DecodeShared) + 2 * stages * S::Layout::kBytes; }
 
-  // The larger of `max` and the row's largest score in this tile.
-  SAMEBITS_DEVICE float tile_top(int row, float max) const {
+  // The row's base from this tile on.
+  SAMEBITS_DEVICE float next_base(int row, float base) const {
     const float4 tops = *reinterpret_cast<const float4*>(tile_max[row]);
-    return fmaxf(fmaxf(fmaxf(tops.x, tops.y), fmaxf(tops.z, tops.w)), max);
+    return raised_base(fmaxf(fmaxf(tops.x, tops.y), fmaxf(tops.z, tops.w)), base);
   }
 };
 

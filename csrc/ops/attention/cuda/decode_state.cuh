@@ -1,7 +1,7 @@
 // A compute thread's part of the softmax state of the decode kernel's rows.
 //
 // A thread has accumulators in kOwnRows rows, and shares those rows with 7 other threads. To spare shuffles and
-// exponentials, it keeps the maximum of just one of them, and reads the others' factors from the threads that keep
+// exponentials, it keeps the base of just one of them, and reads the others' factors from the threads that keep
 // those.
 #pragma once
 
@@ -16,7 +16,7 @@ struct DecodeState {
   static constexpr int kOwnRows = 2 * S::kRowFragments, kKeepers = 8 / kOwnRows;
 
   float fragments[kValueFragments][S::kRowFragments][4];
-  float max;  // of kept_row()
+  float base;  // of kept_row()
 
   SAMEBITS_DEVICE static int kept_row() {
     const int own = lane_id() / 4 / kKeepers;
@@ -65,8 +65,8 @@ class FoldedRuns {
 
   // Makes `state` the fold of all runs so far and itself, and remembers that.
   SAMEBITS_DEVICE void fold_into(State& state, DecodeShared<S>& shared) {
-    const Fold kept(max_, state.max);
-    state.max = max_ = kept.max;
+    const Fold kept(base_, state.base);
+    state.base = base_ = kept.max;
 #pragma unroll
     for (int f = 0; f < S::kRowFragments; ++f) {
       FoldWeights folds[2];
@@ -88,18 +88,18 @@ class FoldedRuns {
   }
 
  private:
-  float max_ = -INFINITY;  // of kept_row()
+  float base_ = -INFINITY;  // of kept_row()
   bool any_ = false;
 };
 
-// The rows' sums of weights, in the order that core/cuda/softmax.cuh gives. Thread i keeps partial sum i % 4 of row
-// i / 4, with a copy of that row's maximum.
+// The rows' sums of weights, in the order that weights.cuh gives. Thread i keeps partial sum i % 4 of row
+// i / 4, with a copy of that row's base.
 template <class S>
 class WeightSums {
  public:
-  float max, sum;
+  float base, sum;
 
-  SAMEBITS_DEVICE void open_run() { max = -INFINITY, sum = 0; }
+  SAMEBITS_DEVICE void open_run() { base = -INFINITY, sum = 0; }
 
   // Leaves the sums of the warp's 16 keys, given the thread's weights of one row fragment.
   SAMEBITS_DEVICE static void publish(DecodeShared<S>& shared, int fragment, const float (&weights)[4]) {
@@ -110,29 +110,29 @@ class WeightSums {
   }
 
   // A step calls these two, each after one of its barriers.
-  SAMEBITS_DEVICE void raise_max(const DecodeShared<S>& shared) {
-    const float top = shared.tile_top(row(), max);
-    rescale_ = Weigher::under(top)(max);
-    max = top;
+  SAMEBITS_DEVICE void raise_base(const DecodeShared<S>& shared) {
+    const float next = shared.next_base(row(), base);
+    sum *= Weigher::under(next)(base);
+    base = next;
   }
   SAMEBITS_DEVICE void add_tile(const DecodeShared<S>& shared) {
     const float4 fours = *reinterpret_cast<const float4*>(shared.quarter_sums[row()][threadIdx.x % 4]);
-    sum = fmaf(sum, rescale_, fours.x + fours.y + fours.z + fours.w);
+    sum += fours.x + fours.y + fours.z + fours.w;
   }
 
-  // Makes `max` and `sum` the whole row's: of this run, or of the fold of all so far.
+  // Makes `base` and `sum` the whole row's: of this run, or of the fold of all so far.
   SAMEBITS_DEVICE void close_run(bool folds) {
     sum = quad_sum(sum);
     if (!folds) return;
-    const Fold fold(folded_max_, max);
-    max = folded_max_ = fold.max;
+    const Fold fold(folded_base_, base);
+    base = folded_base_ = fold.max;
     sum = folded_sum_ = fold(folded_sum_, sum);
   }
 
  private:
   SAMEBITS_DEVICE static int row() { return threadIdx.x / 4 % S::kRows; }
 
-  float rescale_, folded_max_ = -INFINITY, folded_sum_ = 0;
+  float folded_base_ = -INFINITY, folded_sum_ = 0;
 };
 
 }  // namespace samebits::cuda

@@ -22,7 +22,7 @@ class DecodeStep {
         shared_(shared),
         cursor_(cursor),
         stages_(stages),
-        score_scale_(S::kFloat8 ? p.score_scale * p.cache.k.head_scale(pass.kv_head) : p.score_scale) {}
+        scale_(ScoreScale::of<S::kFloat8>(p, pass.kv_head)) {}
 
   SAMEBITS_DEVICE void run(DecodeState<S>& state, WeightSums<S>& sums, const TileWalk& walk) {
     Scores scores = {};
@@ -47,7 +47,8 @@ class DecodeStep {
   }
 
   SAMEBITS_DEVICE void score_tile(Scores& scores) {
-    float scales[2] = {score_scale_, score_scale_};
+    const float now = scale_.fused ? 1 : scale_.scale;
+    float scales[2] = {now, now};
     RingCursor cursor = cursor_;
 #pragma unroll 1
     for (int panel = 0; panel < S::kPanels; ++panel, cursor.advance(stages_)) {
@@ -83,24 +84,27 @@ class DecodeStep {
     });
   }
 
-  // Finds each row's new maximum across the four warps, rescales the state, and leaves the weights in shared memory.
+  // Finds each row's new base across the four warps, rescales the state, and leaves the weights in shared memory.
   SAMEBITS_DEVICE void update_softmax(State& state, WeightSums<S>& sums, Scores& scores) {
     float own_tops[State::kOwnRows];
     State::for_each_row([&](int f, int odd) { own_tops[2 * f + odd] = fmaxf(scores[f][odd], scores[f][odd + 2]); });
-    const float warp_top = State::largest_of_kept_row(own_tops);
+    const float warp_top = State::largest_of_kept_row(own_tops) * scale_.rest();
     if (lane_id() / 4 % State::kKeepers == 0) shared_.tile_max[State::kept_row()][S::quarter()] = warp_top;
     S::sync_compute_warps();
-    const float top = shared_.tile_top(State::kept_row(), state.max);
-    sums.raise_max(shared_);
+    const float top = shared_.next_base(State::kept_row(), state.base);
+    sums.raise_base(shared_);
     const Weigher kept = Weigher::under(top);
-    const float kept_rescale = kept(state.max);
-    state.max = top;
+    const float kept_rescale = kept(state.base);
+    state.base = top;
     State::for_each_row([&](int f, int odd) {
       const Weigher weigh{State::from_keeper(kept.base, f, odd)};
       const float rescale = State::from_keeper(kept_rescale, f, odd);
       State::for_each_accumulator(odd, [&](int c, int e) { state.fragments[c][f][e] *= rescale; });
-      scores[f][odd] = weigh(scores[f][odd]);
-      scores[f][odd + 2] = weigh(scores[f][odd + 2]);
+      // In float32, a lone key's weight is exactly 1.
+      const bool rounds = sizeof(typename S::Element) == 4 || rounds_scores(weigh);
+      const float before = rounds ? scale_.rest() : 1, within = rounds ? 1 : scale_.rest();
+      scores[f][odd] = exp2_approx(fused_exponent(weigh, scores[f][odd] * before, within));
+      scores[f][odd + 2] = exp2_approx(fused_exponent(weigh, scores[f][odd + 2] * before, within));
     });
 #pragma unroll
     for (int i = 0; i < 2 * S::kRowFragments; ++i) {
@@ -130,7 +134,7 @@ class DecodeStep {
   DecodeShared<S>& shared_;
   RingCursor& cursor_;  // the rings have equal stages, so both stand here between steps
   const int stages_;
-  const float score_scale_;
+  const ScoreScale scale_;
 };
 
 }  // namespace samebits::cuda

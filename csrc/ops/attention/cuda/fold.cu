@@ -1,4 +1,4 @@
-// Finishes the rows that the decode kernel cut into parts. A warp owns 32 or 128 columns of one row.
+// Finishes the rows that the decode kernel cut into parts. A warp owns 32 or 64 columns of one row.
 #include "ops/attention/cuda/kernels.cuh"
 #include "ops/attention/cuda/partials.cuh"
 #include "ops/attention/cuda/work_item.cuh"
@@ -9,7 +9,8 @@ namespace {
 constexpr int kWarps = 4;
 
 template <class T, int kColumns>
-__global__ void __launch_bounds__(kWarps* kWarp) fold_kernel(const __grid_constant__ AttentionParams p) {
+__global__ void __launch_bounds__(kWarps* kWarp, kColumns == 1 ? 4 : 3)
+    fold_kernel(const __grid_constant__ AttentionParams p) {
   const PartialPool& pool = p.launch.pool;
   const unsigned task = blockIdx.x * kWarps + uniform_warp_id(), warps_per_row = pool.columns / (kWarp * kColumns);
   const int first_column = task % warps_per_row * kWarp * kColumns, row = task / warps_per_row % pool.rows;
@@ -31,8 +32,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) fold_kernel(const __grid_consta
   const PoolEntry entry = pool.directory()[slot];
 #pragma unroll 1
   for (;; first = entry.first_partial, count = entry.partials) {
-    const FoldedRow<kColumns> total(pool.partial(first, kv_head, row), pool.partial_floats(), count, pool.columns,
-                                    first_column);
+    const FoldedRows<1, kWarp * kColumns, 2> total(pool.partial(first, kv_head, row), pool.partial_floats(), count,
+                                                   pool.columns, first_column);
     if (row >= entry.count) return;
     if (count != entry.partials) continue;
     return total.template store<T>(p, RowIndex::of_folded(p, entry.batch, entry.first_row, kv_head, entry.first + row),
@@ -53,11 +54,11 @@ void launch_instance(const Backend& backend, const AttentionParams& p, int64_t r
 void launch_fold(const Backend& backend, const AttentionParams& p) {
   const PartialPool& pool = p.launch.pool;
   const int64_t rows = int64_t{pool.slots} * pool.heads * pool.rows;
-  // Narrow warps are the quicker while an SM gets no more than two blocks of them.
-  const bool wide = pool.columns >= 4 * kWarp && rows > 2 * backend.sm_count;
+  // Narrow warps are the quicker while an SM gets no more than one block of them.
+  const bool wide = rows * pool.columns > kWarps * kWarp * backend.sm_count;
   with_element(p.dtype, [&](auto element) {
     using T = decltype(element);
-    wide ? launch_instance<T, 4>(backend, p, rows) : launch_instance<T, 1>(backend, p, rows);
+    wide ? launch_instance<T, 2>(backend, p, rows) : launch_instance<T, 1>(backend, p, rows);
   });
 }
 

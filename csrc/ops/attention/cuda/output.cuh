@@ -23,23 +23,38 @@ struct RowIndex {
 };
 
 template <class T>
+SAMEBITS_DEVICE float sink_of(const AttentionParams& p, int head) {
+  if (!p.sinks) return -INFINITY;
+  return p.float_sinks ? *p.sinks.row<float>(0, head, 0) : widen(*p.sinks.row<T>(0, head, 0));
+}
+
+template <class T>
 class OutputRow {
  public:
   SAMEBITS_DEVICE OutputRow(const AttentionParams& p, RowIndex index, int kv_head, float max, float sum)
       : p_(p),
         index_(index),
         out_(index.in<T>(p.out)),
-        normalize_(max, sum, sink(p, index.head), p.cache.v.head_scale(kv_head)) {}
+        normalize_(max, sum, sink_of<T>(p, index.head), p.cache.v.head_scale(kv_head)) {}
 
   SAMEBITS_DEVICE void store(int column, float value) const {
     if (column < p_.cache.v.width) out_[column] = narrow<T>(normalize_(value));
   }
-  // For 16-bit types and a whole warp: 32 columns that exist, from a row's pair in each of four fragments as mma()
-  // leaves them. Threads swap pairs so that each stores 16 bytes. Only `real` rows are written.
-  SAMEBITS_DEVICE void store_fragments(int column, const float* pairs, bool real) const {
-    uint32_t words[4];
+  // `column` is a multiple of kCount.
+  template <int kCount>
+  SAMEBITS_DEVICE void store_piece(int column, const float (&values)[kCount]) const {
+    if constexpr (kCount == 4 && sizeof(T) == 2) {
+      const uint2 words{pack(values), pack(values + 2)};
+      if (p_.aligned_out && column < p_.cache.v.width) *reinterpret_cast<uint2*>(out_ + column) = words;
+      if (__builtin_expect(p_.aligned_out, true)) return;
+    }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) words[i] = pack_pair<T>(normalize_(pairs[4 * i]), normalize_(pairs[4 * i + 1]));
+    for (int i = 0; i < kCount; ++i) store(column + i, values[i]);
+  }
+  // For 16-bit types and a whole warp: 32 columns that exist, from a row's pair in each of four fragments as mma()
+  // leaves them. Only `real` rows are written.
+  SAMEBITS_DEVICE void store_fragments(int column, const float* pairs, bool real) const {
+    uint32_t words[4] = {pack(pairs), pack(pairs + 4), pack(pairs + 8), pack(pairs + 12)};
     transpose_quad(words);
     Chunk<T> chunk;
     memcpy(&chunk, words, sizeof chunk);
@@ -50,9 +65,8 @@ class OutputRow {
   }
 
  private:
-  SAMEBITS_DEVICE static float sink(const AttentionParams& p, int head) {
-    if (!p.sinks) return -INFINITY;
-    return p.float_sinks ? *p.sinks.row<float>(0, head, 0) : widen(*p.sinks.row<T>(0, head, 0));
+  SAMEBITS_DEVICE uint32_t pack(const float* pair) const {
+    return pack_pair<T>(normalize_(pair[0]), normalize_(pair[1]));
   }
 
   const AttentionParams& p_;

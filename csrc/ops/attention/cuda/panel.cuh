@@ -11,11 +11,18 @@ namespace samebits::cuda {
 // Keys and values each have a producer warp and a ring of their own.
 enum Side { kKeys, kValues };
 
+// Of keys, and of values, from one block: more would only queue up in memory.
+inline constexpr int kBytesInFlight = 32 * 1024;
+// Of each, what a block asks L2 for before its turn: about what memory can deliver until its first loads.
+inline constexpr int kPrefetchBytes = 64 * 1024;
+
 // Each producer thread arrives for its plain stores or TMA copies, and again when its other copies have landed.
 inline constexpr int kLoaderArrivals = 2 * kWarp;
 
-// The rows of a tile that is being copied by pieces; null for zeros.
-using TileSources = const char* [kKeyTile];
+struct alignas(16) LoaderMemory {
+  Place places[2 * kWarp];        // PlaceWindow's
+  const char* sources[kKeyTile];  // of a tile that is being copied by pieces; null for zeros
+};
 
 template <class StoredType, int kColumns>
 struct Panel {
@@ -36,12 +43,14 @@ struct Panel {
 
 struct CacheMaps {
   CUtensorMap sides[2];
-  int box_keys;  // a power of two that never straddles a page; 0 if TMA copies cannot be used
+  int box_keys;   // a power of two that never straddles a page; 0 if TMA copies cannot be used
+  int page_step;  // 0 if all sequences lie in one view of the keys, as packed ones do; else 1
 
   template <class Layout>
   static CacheMaps of(const Backend& backend, const AttentionParams& p) {
     const CacheView& cache = p.cache;
     CacheMaps maps{};
+    maps.page_step = cache.block_table || cache.k.rows.batch_stride != 0 || cache.v.rows.batch_stride != 0;
     const int box_keys = keys_per_box(cache);
     const auto describe = [&](Side side, const CacheSide& stored) {
       const HeadRows& rows = stored.rows;
@@ -49,7 +58,7 @@ struct CacheMaps {
       return describe_rows(backend, maps.sides[side], rows.data, stored.width * kBytes,
                            {{cache.page_size, rows.row_stride * kBytes},
                             {cache.heads, rows.head_stride * kBytes},
-                            {cache.pages, rows.batch_stride * kBytes}},
+                            {maps.page_step ? cache.pages : 1, rows.batch_stride * kBytes}},
                            Layout::kSlabRowBytes, box_keys);
     };
 

@@ -1,4 +1,4 @@
-// Partials in the workspace: how a row's header is stored, and how a warp folds a row's partials from left to right.
+// Partials in the workspace: how a row's header is stored, and how a warp folds rows' partials from left to right.
 #pragma once
 
 #include "ops/attention/cuda/output.cuh"
@@ -6,66 +6,94 @@
 namespace samebits::cuda {
 
 // By four neighbouring threads, which fill the sector: L2 would have to fetch the rest of one that is partly written.
-SAMEBITS_DEVICE void store_header(float* header, float max, float sum) {
-  reinterpret_cast<float2*>(header)[lane_id() % 4] = {max, sum};
+SAMEBITS_DEVICE void store_header(float* header, float base, float sum) {
+  reinterpret_cast<float2*>(header)[lane_id() % 4] = {base, sum};
 }
 
-// A thread has kColumns of the row. The time is latency, so 32 partials are loaded at once, and only the multiply-adds
-// run one after another: each thread works out one partial's pair of weights, from a running maximum across the warp.
-template <int kColumns>
-class FoldedRow {
+// A warp takes kColumns of each of kRows rows. The time is latency, so kBatches times as many partials as a row has
+// threads are loaded at once, and only the multiply-adds run one after another: each thread works out one partial's
+// pair of weights, from a running maximum across the row's threads.
+template <int kRows, int kColumns, int kBatches = 1>
+class FoldedRows {
  public:
-  // `row` is in the first partial, and has `columns` values.
-  SAMEBITS_DEVICE FoldedRow(const float* row, unsigned partial_floats, int partials, int columns, int first_column)
-      : column_(first_column + lane_id() * kColumns) {
+  static constexpr int kThreads = kWarp / kRows;  // of a row
+
+  // `row` is the thread's, in the first partial, and has `columns` values.
+  SAMEBITS_DEVICE FoldedRows(const float* row, unsigned partial_floats, int partials, int columns, int first_column)
+      : column_(first_column + lane_id() % kThreads * kWidth) {
 #pragma unroll 1
-    for (; partials > 0; partials -= kWarp, row += kWarp * partial_floats)
-      fold_in(row, partial_floats, partials, columns);
+    for (; partials > 0; partials -= kBatches * kThreads, row += kBatches * kThreads * partial_floats) {
+      Batch batches[kBatches] = {};
+#pragma unroll
+      for (int b = 0; b < kBatches; ++b) {
+        if (b * kThreads < partials)
+          load(batches[b], row + b * kThreads * partial_floats, partial_floats, partials - b * kThreads, columns);
+      }
+#pragma unroll
+      for (int b = 0; b < kBatches; ++b) {
+        if (b * kThreads < partials) fold_in(batches[b], partials - b * kThreads);
+      }
+    }
   }
 
   template <class T>
   SAMEBITS_DEVICE void store(const AttentionParams& p, RowIndex index, int kv_head) const {
-    const OutputRow<T> out(p, index, kv_head, max_, sum_);
+    const OutputRow<T> out(p, index, kv_head, base_, sum_);
 #pragma unroll
-    for (int c = 0; c < kColumns; ++c) out.store(column_ + c, values_[c]);
+    for (int piece = 0; piece < kPieces; ++piece) out.store_piece(column_ + piece * kThreads * kWidth, values_[piece]);
     if (column_ == 0) out.store_lse();
   }
 
  private:
-  using Loaded = std::conditional_t<kColumns == 1, float, std::conditional_t<kColumns == 2, float2, float4>>;
-  static constexpr int kGroup = 8;  // partials between two tests of their count
+  static constexpr int kWidth = lesser(kColumns / kThreads, 4), kPieces = kColumns / kThreads / kWidth;
+  static constexpr int kGroup = kThreads / 4;  // partials between two tests of their count
+  using Piece = std::conditional_t<kWidth == 1, float, std::conditional_t<kWidth == 2, float2, float4>>;
 
-  SAMEBITS_DEVICE void fold_in(const float* row, unsigned partial_floats, int count, int columns) {
-    float2 header{-INFINITY, 0};
-    if (lane_id() < count)
-      header = __ldcg(reinterpret_cast<const float2*>(row + (lane_id() * partial_floats + columns)));
-    Loaded loaded[kWarp];
+  struct Batch {
+    float2 header;
+    Piece pieces[kThreads][kPieces];
+  };
+
+  // Past `count`, a group is filled with empty partials.
+  SAMEBITS_DEVICE void load(Batch& batch, const float* row, unsigned partial_floats, int count, int columns) const {
+    const int own = lane_id() % kThreads;
+    batch.header = own < count ? __ldcg(reinterpret_cast<const float2*>(row + (own * partial_floats + columns)))
+                               : float2{-INFINITY, 0};
+    const float* source = row + column_;
 #pragma unroll
-    for (int i = 0; i < kWarp; ++i) {
+    for (int i = 0; i < kThreads; ++i, source += partial_floats) {
       if (i % kGroup == 0 && i >= count) break;
-      loaded[i] = i < count ? __ldcg(reinterpret_cast<const Loaded*>(row + (i * partial_floats + column_))) : Loaded{};
+#pragma unroll
+      for (int piece = 0; piece < kPieces; ++piece) {
+        if (i < count) batch.pieces[i][piece] = __ldcg(reinterpret_cast<const Piece*>(source) + piece * kThreads);
+      }
     }
+  }
 
-    const float lower = __shfl_up_sync(kFullMask, header.x, 1);
-    float before = lane_id() == 0 ? max_ : lower;
+  SAMEBITS_DEVICE void fold_in(const Batch& batch, int count) {
+    const auto from = [](float value, int thread) { return __shfl_sync(kFullMask, value, thread, kThreads); };
+    const float lower = __shfl_up_sync(kFullMask, batch.header.x, 1, kThreads);
+    float before = lane_id() % kThreads == 0 ? base_ : lower;
 #pragma unroll
-    for (int gap = 1; gap < kWarp; gap *= 2) before = fmaxf(before, __shfl_up_sync(kFullMask, before, gap));
-    const Fold own(before, header.x);
-    max_ = __shfl_sync(kFullMask, own.max, kWarp - 1);
+    for (int gap = 1; gap < kThreads; gap *= 2)
+      before = fmaxf(before, __shfl_up_sync(kFullMask, before, gap, kThreads));
+    const Fold own(before, batch.header.x);
+    base_ = from(own.max, kThreads - 1);
 #pragma unroll
-    for (int i = 0; i < kWarp; ++i) {
+    for (int i = 0; i < kThreads; ++i) {
       if (i % kGroup == 0 && i >= count) break;
-      const FoldWeights fold{__shfl_sync(kFullMask, own.earlier, i), __shfl_sync(kFullMask, own.later, i)};
-      sum_ = fold(sum_, __shfl_sync(kFullMask, header.y, i));
-      float later[kColumns];
-      memcpy(later, &loaded[i], sizeof later);
+      const FoldWeights fold{from(own.earlier, i), from(own.later, i)};
+      sum_ = fold(sum_, from(batch.header.y, i));
+      float later[kPieces][kWidth];
+      memcpy(later, batch.pieces[i], sizeof later);
 #pragma unroll
-      for (int c = 0; c < kColumns; ++c) values_[c] = fold(values_[c], later[c]);
+      for (int c = 0; c < kPieces * kWidth; ++c)
+        values_[c / kWidth][c % kWidth] = fold(values_[c / kWidth][c % kWidth], later[c / kWidth][c % kWidth]);
     }
   }
 
   const int column_;
-  float max_ = -INFINITY, sum_ = 0, values_[kColumns] = {};
+  float base_ = -INFINITY, sum_ = 0, values_[kPieces][kWidth] = {};
 };
 
 }  // namespace samebits::cuda

@@ -1,4 +1,5 @@
-// The queue kernel's producer warps: one schedules and loads keys, one loads queries and values, and two widen float8.
+// The queue kernel's producer warps: one schedules and loads keys, one loads queries and values, and two spare ones
+// prefetch, and widen float8.
 #pragma once
 
 #include "ops/attention/cuda/output.cuh"
@@ -7,58 +8,25 @@
 
 namespace samebits::cuda {
 
-// Calls body(task, its place) for each task, and then lets the scheduler refill it.
-template <class S, class Body>
-SAMEBITS_DEVICE void for_each_task(QueueShared<S>& shared, const MBarrier* ready, Body body) {
-#pragma unroll 1
-  for (RingCursor at;; at.advance(kTaskSlots)) {
-    ready[at.stage].wait(at.parity);
-    Task& task = shared.tasks[at.stage];
-    const auto kind = static_cast<Task::Kind>(uniform(task.kind));
-    body(task, kind == Task::kWork, at);
-    if (kind == Task::kStop) return;
-    shared.task_barriers.emptied[at.stage].arrive_as_warp();
-  }
-}
-
 template <class S, int kSide>
 SAMEBITS_DEVICE void load_tiles(const AttentionParams& p, const CacheMaps& maps, const Task& task,
                                 QueueShared<S>& shared, RingCursor& cursor) {
-  const Pass& pass = task.pass;
-  auto& ring = [&]() -> auto& {
-    if constexpr (S::kFloat8)
-      return shared.float8_rings[kSide];
-    else
-      return shared.rings[kSide];
-  }();
-  TileLoader<typename S::template Loaded<kSide>> loader(p, maps, pass, kSide);
-  int flags = Step::kFirst | Step::kOpensRun;
-#pragma unroll 1
-  for (TileWalk walk(pass); !uniform(walk.done(pass));
-       flags = 0, cursor.advance(S::kFloat8 ? S::kFloat8Stages : S::kStages)) {
-    loader.locate(walk, task.paths, shared.sources[kSide]);
-    const int tile = walk.tile;
-    if (kSide == kKeys) {
-      if (walk.opens_run(p, pass)) flags |= Step::kOpensRun;
-      if (!pass.common.holds_tile(tile)) flags |= Step::kMasked;
-      if (walk.for_one_node(pass)) flags |= Step::kMasked | Step::kOneNode | walk.node << 8;
-      if (!S::kFloat8 && !loader.by_boxes()) flags |= Step::kByPieces;
-    }
-    walk.advance(pass);
-    if (walk.done(pass)) flags |= Step::kLast;
-    ring.barriers.wait_until_empty(cursor);
-    if (lane_id() == 0) ring.steps[cursor.stage] = {tile, flags};
-    const uint32_t target = S::kFloat8 ? shared_address(shared.float8_tiles[kSide][cursor.stage])
-                                       : shared.template wide_tile<kSide>(cursor.stage);
-    loader.copy(target, 0, shared.sources[kSide], ring.token_scales[S::kFloat8 ? cursor.stage : 0],
-                ring.barriers.filled[cursor.stage]);
-  }
+  using Layout = typename S::template Loaded<kSide>;
+  const auto ring_of = [&](auto& state) {
+    constexpr int kInFlight = lesser(greater(kBytesInFlight / Layout::kBytes, 2), S::loaded_stages(kSide));
+    return PanelRing{state.barriers.filled, state.barriers.emptied,  shared.template loaded_panel<kSide>(0),
+                     Layout::kBytes,        S::loaded_stages(kSide), kInFlight,
+                     state.token_scales[0]};
+  };
+  const bool halved = kSide == kValues && S::kHalves > 1;
+  TileLoader<Layout>(p, maps, task.item.pass, kSide, shared.loaders[kSide])
+      .run(S::kFloat8 ? ring_of(shared.float8[kSide]) : ring_of(shared.wide[kSide]), cursor,
+           halved ? greater(uniform(task.item.value_half), 0) : 0, halved ? task.value_panels<S>() : 1, task.paths);
 }
 
 template <class S>
-SAMEBITS_DEVICE void schedule_and_load_keys(const AttentionParams& p, const CacheMaps& maps, QueueShared<S>& shared,
-                                            int first_item) {
-  Scheduler scheduler(p, shared.plan, first_item);
+SAMEBITS_DEVICE void schedule_and_load_keys(const AttentionParams& p, const CacheMaps& maps, QueueShared<S>& shared) {
+  Scheduler scheduler(p);
   RingCursor cursor;
 #pragma unroll 1
   for (RingCursor at;; at.advance(kTaskSlots)) {
@@ -68,6 +36,26 @@ SAMEBITS_DEVICE void schedule_and_load_keys(const AttentionParams& p, const Cach
     if (kind == Task::kStop) return;
     if (kind == Task::kWork) load_tiles<S, kKeys>(p, maps, shared.tasks[at.stage], shared, cursor);
   }
+}
+
+// By a spare warp, before the plan is there: asks L2 for a few tiles, from lengths that may still change. Any tile of
+// the call will do, since L2 keeps it while others stream past, and the memory bus would be idle until the first items.
+template <class S>
+SAMEBITS_DEVICE void prefetch_tiles(const AttentionParams& p, const CacheMaps& maps, int side) {
+  using Layout = typename S::template Loaded<kKeys>;
+  const int keys = lesser(kPrefetchBytes / Layout::kRowBytes, kWarp * maps.box_keys);
+  if (p.sequences == 0 || lane_id() * maps.box_keys >= keys) return;
+  const unsigned job = static_cast<int>(blockIdx.x) / p.cache.heads, turn = job / p.sequences;
+  const Sequence s = read_sequence(p, job % p.sequences);
+  const KeyRange seen = visible_keys(p, s, 0, s.rows - 1);
+  const int position = seen.begin + turn * keys + lane_id() * maps.box_keys;
+  if (s.rows == 0 || position >= seen.end) return;
+  const Place place = p.cache.place_of(s.index, s.start + position);
+#pragma unroll 1
+  for (int byte = 0; byte < (side == kKeys ? p.cache.k : p.cache.v).width * sizeof(typename S::Stored);
+       byte += Layout::kSlabRowBytes)
+    prefetch_box(maps.sides[side], byte, place.offset, static_cast<int>(blockIdx.x) % p.cache.heads,
+                 place.page * maps.page_step);
 }
 
 // A thread finds one row of each 32, and eight threads copy it.
@@ -82,8 +70,8 @@ SAMEBITS_DEVICE void load_queries(const AttentionParams& p, const Pass& pass, ui
     const int folded = unit.first + lesser(first + lane_id(), count - 1);
     const T* own =
         RowIndex::of_folded(p, unit.sequence.batch, unit.sequence.first_row, pass.kv_head, folded).in<T>(p.q);
-#pragma unroll 2
-    for (int i = 0; i < lesser(count - first, kWarp); i += 4) {
+#pragma unroll
+    for (int i = 0; i < kWarp; i += 4) {
       const int row = first + i + lane_id() / 8;
       const T* source =
           reinterpret_cast<const T*>(__shfl_sync(kFullMask, reinterpret_cast<uintptr_t>(own), row)) + 8 * piece;
@@ -91,7 +79,8 @@ SAMEBITS_DEVICE void load_queries(const AttentionParams& p, const Pass& pass, ui
           target + row / kShortRowTile * Layout::kBytes + Layout::offset_of(row % kShortRowTile, piece);
 #pragma unroll
       for (int slab = 0; slab < Layout::kSlabs; ++slab)
-        copy_async<16>(place + slab * Layout::kSlabBytes, source + 64 * slab, 64 * slab + 8 * piece >= p.cache.k.width);
+        copy_async_if(row < count, place + slab * Layout::kSlabBytes, source + 64 * slab,
+                      64 * slab + 8 * piece >= p.cache.k.width);
     }
   }
 }
@@ -104,7 +93,7 @@ SAMEBITS_DEVICE void load_queries_and_values(const AttentionParams& p, const Cac
       RingCursor next = at;
       next.advance(kTaskSlots);
       if (S::kQuerySlots == 1) shared.task_barriers.wait_until_empty(next);  // the task before this one has ended
-      load_queries<S>(p, task.pass, shared.queries(at.stage, 0));
+      load_queries<S>(p, task.item.pass, shared.queries(at.stage, 0));
     }
     shared.queries_loaded[at.stage].arrive_as_warp();
     shared.queries_loaded[at.stage].arrive_after_copies();
@@ -114,11 +103,11 @@ SAMEBITS_DEVICE void load_queries_and_values(const AttentionParams& p, const Cac
 
 // A thread widens two of the tile's rows. A value's token scale is applied here, because in float16 weights it could
 // underflow.
-template <class S, bool kScales>
-SAMEBITS_DEVICE void widen_tile(uint32_t target, uint32_t source, const float* scales) {
+template <class S, int kSide, bool kScales>
+SAMEBITS_DEVICE void widen_panel(uint32_t target, uint32_t source, const float* scales) {
   using T = typename S::Element;
-  using From = typename S::template Loaded<kKeys>;
-  using To = typename S::template Wide<kKeys>;
+  using From = typename S::template Loaded<kSide>;
+  using To = typename S::template Wide<kSide>;
   constexpr int kBatch = 4;  // pieces, which fill one row of a slab
 #pragma unroll 1
   for (int i = 0; i < 2 * To::kSlabs; ++i) {
@@ -146,33 +135,31 @@ SAMEBITS_DEVICE void widen_tile(uint32_t target, uint32_t source, const float* s
   }
 }
 
-template <class S>
-SAMEBITS_DEVICE void widen_tiles(const AttentionParams& p, QueueShared<S>& shared, int side) {
-  static_assert(S::kKeyDim == S::kValueDim);
-  auto& from = shared.float8_rings[side];
-  auto& to = shared.rings[side];
-  const bool token_scales = (side == kKeys ? p.cache.k : p.cache.v).token_scales;
+template <class S, int kSide>
+SAMEBITS_DEVICE void widen_tiles(const AttentionParams& p, QueueShared<S>& shared) {
+  auto& from = shared.float8[kSide];
+  auto& to = shared.wide[kSide];
+  const bool token_scales = (kSide == kKeys ? p.cache.k : p.cache.v).token_scales;
   RingCursor reading, writing;
-  for_each_task(shared, shared.task_barriers.filled, [&](const Task&, bool works, RingCursor) {
+  for_each_task(shared, shared.task_barriers.filled, [&](const Task& task, bool works, RingCursor) {
+    if (!works) return;
 #pragma unroll 1
-    for (bool more = works; more; reading.advance(S::kFloat8Stages), writing.advance(S::kStages)) {
+    for (int panels = uniform(task.item.pass.steps()) * (kSide == kKeys ? 1 : task.value_panels<S>()); panels > 0;
+         --panels) {
       from.barriers.wait_until_filled(reading);
       to.barriers.wait_until_empty(writing);
-      const Step step = from.steps[reading.stage];
       const float* scales = from.token_scales[reading.stage];
-      const uint32_t source = shared_address(shared.float8_tiles[side][reading.stage]);
-      const uint32_t target = side == kKeys ? shared.template wide_tile<kKeys>(writing.stage)
-                                            : shared.template wide_tile<kValues>(writing.stage);
-      token_scales&& side == kValues ? widen_tile<S, true>(target, source, scales)
-                                     : widen_tile<S, false>(target, source, scales);
-      if (token_scales && side == kKeys)
+      const uint32_t source = shared.template loaded_panel<kSide>(reading.stage),
+                     target = shared.template wide_panel<kSide>(writing.stage);
+      kSide == kValues&& token_scales ? widen_panel<S, kSide, true>(target, source, scales)
+                                      : widen_panel<S, kSide, false>(target, source, scales);
+      if (kSide == kKeys && token_scales)
         reinterpret_cast<float2*>(to.token_scales[writing.stage])[lane_id()] =
             reinterpret_cast<const float2*>(scales)[lane_id()];
-      if (lane_id() == 0) to.steps[writing.stage] = step;
       fence_async_proxy();
       to.barriers.filled[writing.stage].arrive_as_warp();
       from.barriers.emptied[reading.stage].arrive_as_warp();
-      more = !uniform(step.has(Step::kLast));
+      reading.advance(S::loaded_stages(kSide)), writing.advance(S::wide_stages(kSide));
     }
   });
 }

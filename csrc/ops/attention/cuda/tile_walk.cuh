@@ -23,7 +23,8 @@ struct Pass {
   int first_node, last_node;
 
   Pass() = default;
-  // `rows` must not be empty. `paths` holds path_mask() of each of a tree's nodes.
+  // `rows` must not be empty. `paths` holds path_mask() of each of a tree's nodes; if it is null, a node may lie at
+  // any depth up to its row's number.
   SAMEBITS_DEVICE Pass(const AttentionParams& p, const Unit& rows, int head, TileSpan span, const uint64_t* paths)
       : unit(rows),
         kv_head(head),
@@ -34,9 +35,9 @@ struct Pass {
     int shallowest = first_node, deepest = last_node;
     if (unit.sequence.tree) {
       tree_tile = greater(unit.sequence.prefix(), 0) / kKeyTile;
-      deepest = 0;
+      (paths ? deepest : shallowest) = 0;
 #pragma unroll 1
-      for (int node = first_node; node <= last_node; ++node) {
+      for (int node = first_node; paths && node <= last_node; ++node) {
         shallowest = lesser(shallowest, __popcll(paths[node]) - 1);
         deepest = greater(deepest, __popcll(paths[node]) - 1);
       }
@@ -46,6 +47,9 @@ struct Pass {
   }
 
   SAMEBITS_DEVICE bool has_several_queries() const { return first_node < last_node; }
+  SAMEBITS_DEVICE int steps() const {
+    return tiles.size() + (last_node - first_node) * greater(tiles.end - greater(tree_tile, tiles.begin), 0);
+  }
 };
 
 // The packed rows from `first` that belong to one query row, and lie before `end`.

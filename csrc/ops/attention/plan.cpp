@@ -32,10 +32,12 @@ class Planner {
     const int tile = row_tile();
     const bool few_units = units(tile) <= max_split_units(tile);
     if (few_units && (!has_queue() || folded_rows() <= tile)) return Schedule::kSplit;
-    // The decode kernel widens float8 in registers, which is the quicker where no sequence can have many rows.
-    const bool few_float8_rows = is_float8() && (p_.ragged ? p_.rows <= p_.batch : p_.rows * group_ <= tile);
+    // Where no sequence can have many rows, the decode kernel is the quicker if it widens float8, which it does in
+    // registers, or if all its blocks start at once: the queue's plan takes some 5 us, unless an idle SM hides that.
+    const bool few_rows = p_.ragged ? p_.rows <= p_.batch : p_.rows * group_ <= tile;
+    const bool one_wave = !p_.ragged && units(tile) * p_.kv_heads <= resident_;
     for (const Schedule schedule : {Schedule::kMixed, Schedule::kPrefill}) {
-      if (has_queue() && !few_float8_rows && why_not(schedule).empty()) return schedule;
+      if (has_queue() && !(few_rows && (is_float8() || one_wave)) && why_not(schedule).empty()) return schedule;
     }
     return why_not(Schedule::kBalanced).empty() && balanced_slots(tile) > 0 ? Schedule::kBalanced : Schedule::kWhole;
   }
@@ -185,8 +187,9 @@ class Planner {
 
   bool has_queue() const {
     constexpr int kHopperSharedBytes = 227 * 1024;  // only SAMEBITS_SHARED_KB gives it less
+    const int piece = is_float8() ? 16 : 8;         // elements in 16 bytes: other sizes cannot be aligned
     return device_code(facts_).has_wgmma && facts_.shared_bytes >= kHopperSharedBytes && p_.dtype != DType::kFloat32 &&
-           head_bucket(p_) <= 256 && p_.aligned;
+           head_bucket(p_) <= 256 && p_.aligned && p_.head_dim % piece == 0 && value_dim_of(p_) % piece == 0;
   }
 
   int64_t wanted_pool_rows() const { return (p_.ragged ? 1 : p_.batch) * p_.rows * p_.q_heads * kUnitPartials; }

@@ -19,6 +19,8 @@ def plan(batch=1, rows=1, keys=8192, heads=(32, 8), head_dim=128, device=H100, *
     [
         ({}, "mma", "split"),
         ({"batch": 64}, "wgmma", "mixed"),
+        ({"batch": 16}, "mma", "balanced"),
+        ({"batch": 16, "rows": 16, "ragged": True}, "wgmma", "mixed"),
         ({"batch": 4096}, "wgmma", "prefill"),
         ({"batch": 4096, "device": CARDS["A100"]}, "mma", "whole"),
         ({"batch": 64, "cache_dtype": torch.float8_e4m3fn}, "mma", "balanced"),

@@ -57,8 +57,8 @@ __global__ void __launch_bounds__(S::kThreads, 2)
   shared.init();
 
   // The first wave finds its work before the previous kernel has ended, from lengths that may still change, and gives
-  // L2 a hint while the memory bus is idle. Under the split schedule it then runs that guess, while a consumer reads
-  // the lengths again. If they differ, nothing is stored and all is redone.
+  // L2 a hint while the memory bus is idle. Under the split schedule it then runs that guess, and the values' loader
+  // reads the lengths again before its first tile. If they differ, nothing is stored and all is redone.
   const bool first_wave = kStartsEarly && blockIdx.x < p.launch.resident_blocks;
   RingCursor cursor;
 #pragma unroll 1
@@ -74,20 +74,24 @@ __global__ void __launch_bounds__(S::kThreads, 2)
     if (item.unit.sequence.tree) load_paths(p, item.unit.sequence, shared);
     const Pass first_pass(p, item.unit, item.kv_head, item.tiles, shared.paths);
     if (early) {
-      constexpr int kTiles = kPrefetchBytes / (S::kPanels * S::Layout::kBytes);
+      constexpr int kTiles = kBytesInFlight / (S::kPanels * S::Layout::kBytes);
       if (side >= 0) TileLoader<typename S::Layout>(p, maps, first_pass, side, shared.loaders[side]).prefetch(kTiles);
       if (p.launch.schedule != AttentionSchedule::kSplit) continue;
       if (side >= 0) wait_for_earlier_kernels();
     }
 
-    bool guessed_wrong = false;
     for_each_pass(p, item, first_pass, shared.pass, shared.paths, [&](const Pass& pass) {
-      if (side < 0) return DecodeRows<S>(p, shared).run(pass, cursor, stages, early, guessed_wrong);
+      if (side < 0) return DecodeRows<S>(p, shared).run(pass, cursor, stages, early);
+      if (side == kValues) {
+        const bool wrong = early && !(unit_at(p, shared.guess.share.unit, S::kRows) == shared.guess.unit);
+        // By the thread that will arrive for the warp.
+        if (kHasTensorCopies ? elect_one_lane() : lane_id() == 0) shared.guessed_wrong = wrong;
+      }
       load_tiles<S>(p, maps, pass, shared, side, cursor, stages);
       return false;
     });
     write_directory(p, shared.pass.item);
-    if (!early || !__syncthreads_or(guessed_wrong)) break;
+    if (!early || !__syncthreads_or(shared.guessed_wrong)) break;
   }
   if (p.launch.pool.slots == 0) clear_unowned_rows<typename S::Element>(p);  // or else the fold kernel does
 }

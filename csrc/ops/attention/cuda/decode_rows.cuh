@@ -11,20 +11,12 @@ class DecodeRows {
  public:
   SAMEBITS_DEVICE DecodeRows(const AttentionParams& p, DecodeShared<S>& shared) : p_(p), shared_(shared) {}
 
-  // Returns whether this thread stored a NaN. If the pass is `guessed` and turns out `wrong`, nothing is stored.
-  SAMEBITS_DEVICE bool run(const Pass& pass, RingCursor& cursor, int stages, bool guessed, bool& wrong) {
-    // A guess's first turn is a rehearsal, which brings the queries and this code into the caches.
-#pragma unroll 1
-    for (bool rehearsal = guessed;; rehearsal = false) {
-      if (guessed && !rehearsal) wait_for_earlier_kernels();
-      load_queries(pass);
-      if (!rehearsal) break;
-      wait_for_copies<0>();
-    }
+  // Returns whether this thread stored a NaN. A `guessed` pass comes here before the previous kernel has ended.
+  SAMEBITS_DEVICE bool run(const Pass& pass, RingCursor& cursor, int stages, bool guessed) {
+    load_queries(pass, guessed);
     DecodeStep<S> step(p_, pass, shared_, cursor, stages);
-    const bool differs = guessed && !(unit_at(p_, shared_.guess.share.unit, S::kRows) == shared_.guess.unit);
     wait_for_copies<0>();
-    wrong |= any_of_threads<S::kComputeThreads>(1, differs);
+    S::sync_compute_warps();
 
     FoldedRuns<S> folded;
     WeightSums<S> sums;
@@ -42,7 +34,7 @@ class DecodeRows {
       const bool folds = item.share.part == 0 && (run > 0 || !walk.done(pass));
       sums.close_run(folds);
       if (folds) folded.fold_into(state, shared_);
-      if (wrong || (folds && !walk.done(pass))) continue;
+      if (shared_.guessed_wrong || (folds && !walk.done(pass))) continue;
       saw_nan |= item.partials > 0 ? store_partial(state, sums, item.first_partial + (folds ? 0 : run))
                                    : store_output(state, sums);
     }
@@ -54,23 +46,30 @@ class DecodeRows {
   using State = DecodeState<S>;
 
   // Rows past the last real one repeat it, and are never stored.
-  SAMEBITS_DEVICE void load_queries(const Pass& pass) {
+  SAMEBITS_DEVICE void load_queries(const Pass& pass, bool guessed) {
     constexpr int kThreadsPerRow = S::kComputeThreads / S::kRows, kPieces = S::kHeadDim * sizeof(T) / 16;
     const Sequence& sequence = pass.unit.sequence;
     const int row = threadIdx.x / kThreadsPerRow, folded = pass.unit.first + lesser(row, pass.unit.count - 1);
     const RowIndex index = RowIndex::of_folded(p_, sequence.batch, sequence.first_row, pass.kv_head, folded);
     const char* source = reinterpret_cast<const char*>(index.in<T>(p_.q));
-    copy_pieces<T, ceil_div(kPieces, kThreadsPerRow)>(p_.aligned, [&](int i) {
-      const int piece = i * kThreadsPerRow + threadIdx.x % kThreadsPerRow;
-      return Piece{shared_address(shared_.q[row] + 16 * piece), source + 16 * piece,
-                   piece < kPieces ? piece_bytes(p_.cache.k.width * sizeof(T), 16 * piece) : -1};
-    });
-    commit_copies();
-    if (threadIdx.x % kThreadsPerRow != 0) return;
     const int query = index.row - sequence.first_row;
     const int depth = sequence.tree ? __popcll(shared_.paths[query]) - 1 : query;
-    shared_.rows[row] = {visible_keys(p_, sequence, depth, depth), query, sequence.prefix() + depth};
-    shared_.slopes[row] = alibi_slope(p_, sequence, index.head);
+    const bool describes = threadIdx.x % kThreadsPerRow == 0;
+    if (describes) shared_.rows[row] = {visible_keys(p_, sequence, depth, depth), query, sequence.prefix() + depth};
+    // A guess rehearses the copy, which brings the queries into L2. Unaligned copies would leave them in L1 too.
+#pragma unroll 1
+    for (bool rehearsal = guessed && p_.aligned;; rehearsal = false) {
+      if (guessed && !rehearsal) wait_for_earlier_kernels();
+      copy_pieces<T, ceil_div(kPieces, kThreadsPerRow)>(p_.aligned, [&](int i) {
+        const int piece = i * kThreadsPerRow + threadIdx.x % kThreadsPerRow;
+        return Piece{shared_address(shared_.q[row] + 16 * piece), source + 16 * piece,
+                     piece < kPieces ? piece_bytes(p_.cache.k.width * sizeof(T), 16 * piece) : -1};
+      });
+      commit_copies();
+      if (!rehearsal) break;
+      wait_for_copies<0>();
+    }
+    if (describes && p_.alibi_slopes) shared_.slopes[row] = alibi_slope(p_, sequence, index.head);
   }
 
   // Calls store(column, value) for the thread's values of one row, and returns whether any is NaN.

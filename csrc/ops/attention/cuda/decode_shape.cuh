@@ -62,6 +62,7 @@ struct alignas(1024) DecodeShared {
     int query, position;
   } rows[S::kRows];
   float slopes[S::kRows];
+  bool guessed_wrong;  // may be read after the first values have come
   PassRecord pass;
   alignas(16) WorkItem guess;  // or a wide read of it would take in the end of `pass`, which racecheck reports
 

@@ -11,10 +11,9 @@ namespace samebits::cuda {
 // Keys and values each have a producer warp and a ring of their own.
 enum Side { kKeys, kValues };
 
-// Of keys, and of values, from one block: more would only queue up in memory.
+// Of keys, and of values, from one block: more would only queue up in memory. A block also asks L2 for as many before
+// its turn, which is about what memory can deliver until its first loads.
 inline constexpr int kBytesInFlight = 32 * 1024;
-// Of each, what a block asks L2 for before its turn: about what memory can deliver until its first loads.
-inline constexpr int kPrefetchBytes = 64 * 1024;
 
 // Each producer thread arrives for its plain stores or TMA copies, and again when its other copies have landed.
 inline constexpr int kLoaderArrivals = 2 * kWarp;

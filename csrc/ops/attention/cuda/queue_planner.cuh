@@ -244,7 +244,7 @@ class QueuePlanner {
       const float in_wave_us =
           before.items < p_.launch.blocks ? before.us : fminf(running, before.light_items) * times.longest_us;
       float first_us = kFirstShare * each_block(left_us + in_wave_us);
-      float later_us = fmaxf(each_block(left_us - 0.75f * times.work_us), kLeastPartUs);
+      float later_us = fmaxf(each_block(left_us - 0.5f * times.work_us), kLeastPartUs);
       // Equal items that fill over half of the last wave still draw all of the memory's bandwidth.
       if (rest_alike && first_us > 0.55f * times.longest_us) first_us = fmaxf(first_us, times.longest_us);
       if (wave_us > 0) first_us = later_us = wave_us - kItemUs;

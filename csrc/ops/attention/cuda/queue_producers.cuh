@@ -43,7 +43,7 @@ SAMEBITS_DEVICE void schedule_and_load_keys(const AttentionParams& p, const Cach
 template <class S>
 SAMEBITS_DEVICE void prefetch_tiles(const AttentionParams& p, const CacheMaps& maps, int side) {
   using Layout = typename S::template Loaded<kKeys>;
-  const int keys = lesser(kPrefetchBytes / Layout::kRowBytes, kWarp * maps.box_keys);
+  const int keys = lesser(kBytesInFlight / Layout::kRowBytes, kWarp * maps.box_keys);
   if (p.sequences == 0 || lane_id() * maps.box_keys >= keys) return;
   const unsigned job = static_cast<int>(blockIdx.x) / p.cache.heads, turn = job / p.sequences;
   const Sequence s = read_sequence(p, job % p.sequences);

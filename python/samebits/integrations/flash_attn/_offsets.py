@@ -45,7 +45,8 @@ def _check_values(
     rooms = lens = torch.full_like(counts, room)
     if cu_seqlens_k is not None:
         offsets = _host_offsets(op, "cu_seqlens_k", cu_seqlens_k, room if table is None else None)
-        rooms, lens = rooms - offsets[:-1] if table is None else rooms, offsets.diff()
+        lens = offsets.diff()
+        rooms = lens if table is None else rooms  # past its own keys stand the next sequence's
     if seqused_k is not None:
         lens = seqused_k.cpu().long()
     if len(bad := ((lens < 0) | (lens > rooms)).nonzero()) > 0:

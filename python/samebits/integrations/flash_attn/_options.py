@@ -38,7 +38,10 @@ def score_options(
 ) -> dict[str, Any]:
     require(op, not isinstance(causal, Tensor), "causal needs to be a bool, got a tensor")
     window_size = (-1, -1) if window_size is None else window_size
-    require(op, isinstance(window_size, Sequence) and len(window_size) == 2, "window_size needs to be (left, right)")
+    is_pair = isinstance(window_size, Sequence) and len(window_size) == 2
+    is_pair = is_pair and all(side is not None for side in window_size)
+    require(op, is_pair, "window_size needs to be (left, right), two integers")
+    require(op, softcap is not None, "softcap needs to be a number, got None; 0 turns it off")
     left, right = window_size[0], 0 if causal else window_size[1]
     return {
         "scale": softmax_scale, "softcap": softcap if softcap > 0 else None, "alibi_slopes": alibi_slopes,
@@ -47,6 +50,8 @@ def score_options(
 
 
 def _head_scales(op: str, name: str, descale: Tensor | None, batch: int, heads: int) -> Tensor | None:
+    if descale is not None and not isinstance(descale, Tensor):
+        raise CallError(f"{op}: {name} needs to be a tensor, got {type(descale).__name__}")
     if descale is None or descale.numel() == 1:
         return descale
     if descale.shape != (batch, heads):

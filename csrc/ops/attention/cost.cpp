@@ -1,5 +1,5 @@
 // The planner's cost model: a fixed latency, plus the longest of reading the cache, doing the arithmetic, and one
-// block's walk through its tiles. The GPU constants are fitted to bench/attention_shapes.py on an H100.
+// block's walk through its tiles. The GPU constants are fitted to bench/attention_shapes.py on an H200.
 #include <algorithm>
 
 #include "ops/attention/plan.h"
@@ -9,8 +9,8 @@ namespace {
 
 constexpr double kReachableBandwidth = 0.93;                 // of the memory's nominal rate
 constexpr double kLatencyUs = 4.5, kLatencyPerRowUs = 0.07;  // per row of the row tile
-// One block's time for a tile at head size 128, with the keys at hand; float8 has to be widened too.
-constexpr double kTileUs = 0.55, kFloat8TileUs = 0.85;
+// One block's time for a tile: a fixed part, and a part for each column of a head. float8 has to be widened too.
+constexpr double kTileUs = 0.5, kColumnUs = 0.0025, kFloat8Slowdown = 1.2;
 // The same in the queue kernel: a fixed part, and a part for each column of the keys and of the values.
 constexpr double kSoftmaxUs = 0.4, kShortColumnUs = 0.0011, kTallColumnUs = 0.0023, kWidening = 1.3;
 // FLOPs per microsecond: of one SM in each kernel, and of a CPU as a whole.
@@ -64,8 +64,13 @@ void estimate_attention_cost(const AttentionProblem& p, const DeviceFacts& facts
   const double rate = prefill ? kWgmmaRate : p.dtype == DType::kFloat32 ? kFmaRate : kMmaRate;
   const bool cuts = launch.pool.slots > 0 || launch.queue.pool_rows > 0;
   const int tiles = static_cast<int>(keys_read / kKeyTile);
-  const double tile_us = (p.cache_dtype == DType::kFloat8E4M3 ? kFloat8TileUs : kTileUs) * head_bucket(p) / 128;
-  const double walk_us = tile_us * (cuts ? std::min(launch.runs.length_at(std::max(tiles - 1, 0)), tiles) : tiles);
+  const double tile_us =
+      (kTileUs + kColumnUs * head_bucket(p)) * (p.cache_dtype == DType::kFloat8E4M3 ? kFloat8Slowdown : 1);
+  // Each KV head of a unit is cut among its share of the blocks that run at once, but never within a run.
+  const int64_t jobs = std::max<int64_t>(launch.units * p.kv_heads, 1);
+  const int64_t parts = cuts ? std::max<int64_t>((prefill ? launch.blocks : launch.resident_blocks) / jobs, 1) : 1;
+  const int last_run = std::min(launch.runs.length_at(std::max(tiles - 1, 0)), tiles);
+  const double walk_us = tile_us * std::max<int64_t>(last_run, tiles / parts);
   plan.estimated_us = kLatencyUs + kLatencyPerRowUs * launch.row_tile +
                       std::max({read_us, plan.flops / (rate * facts.sm_count), walk_us});
 }

@@ -28,7 +28,7 @@ def uniform(batch: int, rows: int, keys: int, **heads: int) -> Shape:
 
 # Batch and keys.
 DECODE = [(1, 1024), (1, 8192), (1, 32768), (1, 131072), (8, 8192), (64, 1024), (64, 8192), (256, 2048)]
-# On an H100, these batches' KV heads do not divide evenly among the SMs.
+# These batches' KV heads do not divide evenly among the 132 SMs of an H100 or an H200.
 DECODE += [(12, 8192), (24, 8192)]
 VERIFY = [(1, 1024), (1, 8192), (1, 32768), (8, 8192), (64, 8192)]
 PREFILL = uniform(1, 2048, 2048)

@@ -54,8 +54,9 @@ def interleaved_ms(calls: Mapping[str, Callable[[int], object]], seconds: float)
 
 
 def read_floor_us(nbytes: float) -> float:
-    """The time of a kernel that only reads as many bytes on an H100 80GB HBM3: a fit to measurements."""
-    return 1.5 + nbytes / 3.11e6
+    """The time of a kernel that only reads as many bytes: a fit on an H200, or else on an H100."""
+    on_h200 = torch.cuda.is_available() and "H200" in torch.cuda.get_device_name()
+    return 1.5 + nbytes / (4.59e6 if on_h200 else 3.11e6)
 
 
 def require_close(name: str, got: torch.Tensor, want: torch.Tensor, tolerance: float = 2e-2) -> None:

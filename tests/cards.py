@@ -14,6 +14,7 @@ def changed(facts, **changes):
 
 T4 = card("T4", 75, 40, 64, 4)  # too old
 H100 = card("H100", 90, 132, 227, 50)
+H200 = changed(H100, name="H200", l2_bytes=60 << 20, bytes_per_second=4.814e12)
 GPUS = {
     "A100": card("A100", 80, 108, 163, 40),
     "RTX 3090": card("RTX 3090", 86, 82, 99, 6),

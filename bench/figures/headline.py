@@ -15,13 +15,14 @@ class Group(NamedTuple):
     call: str
     peer: str
     ratios: list[float]
+    card: str
 
 
 def groups() -> list[Group]:
     attention, linear, mla, head, decoder = map(load, ("attention", "linear", "mla", "candidate_head", "generate"))
 
     def group(call: str, peer: str, rows: list[Row], figure: str = "ratio") -> Group:
-        return Group(call, peer, [float(row[figure]) for row in rows if row[figure]])
+        return Group(call, peer, [float(row[figure]) for row in rows if row[figure]], rows[0]["card"] if rows else "")
 
     def up_to(form: str, rows: int) -> list[Row]:
         return [row for row in load("quantized").where(format=form) if int(row["rows"]) <= rows]

@@ -65,10 +65,11 @@ class Results:
 
 
 def load(name: str) -> Results:
-    """results/NAME.csv."""
+    """results/NAME.csv. Each row gains its ratios, and the short name of its `card`."""
     machine, lines = read_results(FOLDER / f"{name}.csv")
     rows = [Row(line) for line in lines]
     for row in rows:
+        row.values["card"] = machine.partition(";")[0].removeprefix("NVIDIA ").removesuffix(" 80GB HBM3")
         for ratio, ours, peers in RATIOS.get(name, []):
             times = [float(row[peer]) for peer in peers if row[peer]]
             row.values[ratio] = str(float(row[ours]) / min(times)) if row[ours] and times else ""

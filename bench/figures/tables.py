@@ -21,7 +21,8 @@ def headline() -> str:
     def line(group: Group) -> Cells:
         ends = dict.fromkeys(f"{ratio:.2f}" for ratio in (min(group.ratios), max(group.ratios)))
         wins = f"{sum(ratio < 1 for ratio in group.ratios)} of {len(group.ratios)}"
-        return {"Call": group.call, "Peer": group.peer, "Our time over theirs": " to ".join(ends), "Shapes won": wins}
+        figures = {"Our time over theirs": " to ".join(ends), "Shapes won": wins}
+        return {"Call": group.call, "Peer": group.peer, **figures, "Card": group.card}
 
     texts, decoder = load("divergence"), load("generate")
     [ours], [theirs] = texts.where(engine="samebits"), texts.where(engine="transformers")
@@ -29,7 +30,7 @@ def headline() -> str:
     cpu = {row["pass"]: row.show("ratio", 2) for row in load("cpu_engines").rows}
     return table(
         map(line, groups()),
-        f"- The card is an {decoder.machine.partition(';')[0]}. On it, a model of Llama-3.1-8B's shape decodes "
+        f"- On an {step['card']}, a model of Llama-3.1-8B's shape decodes "
         f"{step.show('tokens_per_s', 0)} tokens/s at batch 1.\n"
         f"- On [two CPU cores](docs/cpu.md#beside-llamacpp), SmolLM2-360M takes {cpu['step']} of llama.cpp's time for"
         f"\n  a step, and {cpu['prefill']} for a prefill.\n"
@@ -84,20 +85,24 @@ def attention_shapes() -> str:
 
 @published
 def attention_variants() -> str:
-    return table(
+    results = load("attention_shapes")
+    lines = (
         {"Variant": row["case"], **counts(row, "batch", "rows", "keys"), "`D`": row["heads"].partition("x")[2],
          "Ours": row.show("ours_us"), "Plain": row.show("plain_us"), "Ratio": row.show("ratio", 2)}
-        for row in load("attention_shapes").rows if row["plain_us"]
+        for row in results.rows if row["plain_us"]
     )  # fmt: skip
+    return table(lines, source("attention_shapes.py", results))
 
 
 @published
 def rope_kv_write() -> str:
-    return table(
+    results = load("attention_shapes")
+    lines = (
         {"Norms of `q` and `k`": "yes" if row["case"].endswith("with norms") else "no", **counts(row, "batch", "rows"),
          "Ours": row.show("ours_us"), "Floor": row.show("floor_us"), "Ratio": row.show("ratio", 2)}
-        for row in load("attention_shapes").rows if row["floor_us"]
+        for row in results.rows if row["floor_us"]
     )  # fmt: skip
+    return table(lines, source("attention_shapes.py", results))
 
 
 def mla_lines(rows: list[Row], **peers: str) -> Iterator[Cells]:

@@ -118,10 +118,6 @@ print(json.dumps(names))
 """
 
 
-# Benchmarks with cases that have no stored row yet.
-PARTLY_MEASURED = {"attention", "attention_shapes"}
-
-
 def command_of(file):
     if file.stem.startswith("cpu_"):
         return f"cpu.py {file.stem.split('_')[1]}"
@@ -142,8 +138,7 @@ def test_each_stored_row_is_one_case_of_its_benchmark(loads_model):
         rows = csv.DictReader(Path(file).read_text().splitlines()[1:])
         stored = [" ".join(f"{column}={row[column]}" for column in columns) for row in rows]
         assert len(set(names)) == len(names), file
-        expected = set(names) & set(stored) if Path(file).stem in PARTLY_MEASURED else names
-        assert sorted(stored) == sorted(expected), file
+        assert sorted(stored) == sorted(names), file
 
 
 def publish(root, *words):
@@ -235,7 +230,7 @@ def test_attention_is_set_against_its_fastest_peer_its_two_calls_and_its_floor(c
     } <= set((copy / "docs" / "benchmarks.md").read_text("utf-8").splitlines())
     readme = (copy / "README.md").read_text("utf-8")
     assert "on drawn calls | 0.50 to 2.00 | 2 of 3 |" in readme
-    assert "| attention, prefill | The faster of cuDNN and FA3 | 0.80 | 1 of 1 |" in readme
+    assert "| attention, prefill | The faster of cuDNN and FA3 | 0.80 | 1 of 1 | a card |" in readme
 
 
 def test_a_missing_results_file_changes_no_page(copy):

@@ -1,4 +1,4 @@
-"""The planners' estimates, against the times that the benchmarks recorded on an H100."""
+"""The planners' estimates, against the times that the benchmarks recorded, each for the card that it ran on."""
 
 import csv
 import re
@@ -7,31 +7,32 @@ from pathlib import Path
 import pytest
 import torch
 
-from cards import H100
+from cards import H100, H200
 from samebits import plan_attention, plan_mla_attention
 
 
 def recorded(name, *cases):
-    card, *lines = (Path(__file__).parents[2] / "bench" / "results" / name).read_text().splitlines()
-    assert "H100" in card
+    machine, *lines = (Path(__file__).parents[2] / "bench" / "results" / name).read_text().splitlines()
+    [card] = (card for card in (H100, H200) if card.name in machine)
     rows = [row for row in csv.DictReader(lines) if row["case"] in cases]
     assert {row["case"] for row in rows} == set(cases)
-    return [pytest.param(row, id="-".join(list(row.values())[:5])) for row in rows]
+    return [pytest.param(card, row, id="-".join(list(row.values())[:5])) for row in rows]
 
 
-# The stored prefill time is that of order version 2's kernel, which the planner no longer describes.
-@pytest.mark.parametrize("row", recorded("attention_shapes.csv", "decode", "verify", "heads", "float8"))
-def test_attention(row):
+@pytest.mark.parametrize(
+    ("card", "row"), recorded("attention_shapes.csv", "decode", "verify", "heads", "float8", "prefill")
+)
+def test_attention(card, row):
     sizes = map(int, (row["batch"], row["rows"], *re.split("[/x]", row["heads"]), row["keys"]))
-    plan = plan_attention(*sizes, cache_dtype=torch.float8_e4m3fn if row["case"] == "float8" else None, device=H100)
+    plan = plan_attention(*sizes, cache_dtype=torch.float8_e4m3fn if row["case"] == "float8" else None, device=card)
     assert plan.estimated_us == pytest.approx(float(row["ours_us"]), rel=0.25)
 
 
-@pytest.mark.parametrize("row", recorded("mla.csv", "dense", "sparse"))
-def test_mla(row):
+@pytest.mark.parametrize(("card", "row"), recorded("mla.csv", "dense", "sparse"))
+def test_mla(card, row):
     sizes = [int(row[name]) for name in ("batch", "rows", "heads", "keys")]
     options = {"topk": sizes[-1], "cache_dtype": torch.uint8} if row["case"] == "sparse" else {}
     for lanes, time in ((None, row["ours_us"]), (1, row["one_lane_us"])):
         if time:
-            plan = plan_mla_attention(*sizes, lanes=lanes, device=H100, **options)
+            plan = plan_mla_attention(*sizes, lanes=lanes, device=card, **options)
             assert plan.estimated_us == pytest.approx(float(time), rel=0.25)

@@ -5,6 +5,8 @@ tensor like `q`, or raises `NotImplementedError` when it is made.
 
 - Made for an `AttentionCall`, it takes `q [rows, Hq, D]` and caches `[pages, page size, Hkv, D]`.
 - Made for a `Shape`, it takes `q [B, n, Hq, D]` and caches `[tokens, Hkv, D]` in which the sequences lie end to end.
+
+MLA's peer is made in the first way, and takes one cache.
 """
 
 import importlib.metadata
@@ -19,7 +21,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import samebits
-from drawn import AttentionCall, Request
+from drawn import MLA_CONTENT, MLA_ROTARY, AttentionCall, Request
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 PAGE = 64
@@ -109,19 +111,38 @@ def ragged_flash3(form: str, call: AttentionCall, table: Tensor | None, page: in
     )  # fmt: skip
 
 
+def _page_lists(keys: Iterable[int], table: Tensor, page: int) -> tuple[Tensor, Tensor]:
+    """A block table as FlashInfer takes it: offsets into one list of the pages in use, and that list."""
+    pages = [-(-count // page) for count in keys]
+    return offsets(pages), table[ints(range(table.shape[1])) < ints(pages)[:, None]]
+
+
 def ragged_flashinfer(backend: str, call: AttentionCall, table: Tensor, page: int) -> Kernel:
     import flashinfer
 
     rows, keys = zip(*call.requests, strict=True)
-    pages = [-(-count // page) for count in keys]
-    used = table[ints(range(table.shape[1])) < ints(pages)[:, None]]
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace("flashinfer"), "NHD", backend=backend)
     wrapper.plan(
-        offsets(rows), offsets(pages), used, ints((count - 1) % page + 1 for count in keys),
+        offsets(rows), *_page_lists(keys, table, page), ints((count - 1) % page + 1 for count in keys),
         call.q_heads, call.kv_heads, call.head_dim, page, causal=True, q_data_type=torch.bfloat16,
     )  # fmt: skip
     # With no `out`, it would spend a launch on clearing one.
     return lambda q, k, v: wrapper.run(q, (k, v), out=torch.empty_like(q))
+
+
+def flashinfer_mla(
+    backend: str, scale: float, call: AttentionCall, table: Tensor, page: int
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """Takes `q [rows, H, 576]` and a cache `[pages, page size, 576]`, and gives `[rows, H, 512]`."""
+    import flashinfer
+
+    rows, keys = zip(*call.requests, strict=True)
+    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace("flashinfer"), backend=backend)
+    wrapper.plan(
+        offsets(rows), *_page_lists(keys, table, page), ints(keys), call.q_heads, MLA_CONTENT, MLA_ROTARY, page,
+        causal=max(rows) > 1, sm_scale=scale, q_data_type=torch.bfloat16, kv_data_type=torch.bfloat16,
+    )  # fmt: skip
+    return lambda q, latents: wrapper.run(*q.split(MLA_CONTENT, -1), *latents.split(MLA_CONTENT, -1))
 
 
 def ours(shape: Shape, page: int | None = None, **options: Any) -> Kernel:

@@ -36,6 +36,12 @@ LINEAR_BANDS = {"few rows": (1, 16), "batch": (17, 256), "prefill": (257, 8192)}
 LINEAR_CALLS_IN_A_BAND = 24
 ATTENTION_CALLS_IN_A_BAND = 12
 LONGEST_CONTEXT = 131_072
+MLA_CONTENT, MLA_ROTARY = 512, 64
+# One GPU's heads, and each sequence's rows.
+MLA_BANDS = {
+    "few heads": [(8, 1), (16, 1), (16, 2), (20, 1), (32, 1)],
+    "many heads": [(16, 4), (64, 1), (64, 2), (128, 1), (128, 2)],
+}
 
 
 class LinearCall(NamedTuple):
@@ -124,6 +130,18 @@ def attention_calls(seed: int) -> Iterator[AttentionCall]:
         for _ in range(ATTENTION_CALLS_IN_A_BAND):
             model = one_gpus_share(generator)
             yield AttentionCall(band, model.q_heads, model.kv_heads, model.head_dim, draw_requests(generator))
+
+
+def mla_call(band: str, heads: int, requests: Sequence[Request]) -> AttentionCall:
+    return AttentionCall(band, heads, 1, MLA_CONTENT + MLA_ROTARY, requests)
+
+
+def mla_calls(seed: int) -> Iterator[AttentionCall]:
+    generator = random.Random(seed)
+    for band, choices in MLA_BANDS.items():
+        for _ in range(ATTENTION_CALLS_IN_A_BAND):
+            heads, rows = generator.choice(choices)
+            yield mla_call(band, heads, running_requests(generator, log_uniform(generator, 1, 256), rows))
 
 
 def summary(ratios: Sequence[float]) -> str:

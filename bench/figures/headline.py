@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
-from drawn import ATTENTION_BANDS, LINEAR_BANDS
+from drawn import ATTENTION_BANDS, LINEAR_BANDS, MLA_BANDS
 from figures.results import ATTENTION_PEERS, Row, load
 
 # Each has about the same contrast on a white page as on a dark one.
@@ -19,10 +19,11 @@ class Group(NamedTuple):
 
 
 def groups() -> list[Group]:
-    attention, linear, mla, head, decoder = map(load, ("attention", "linear", "mla", "candidate_head", "generate"))
+    attention, linear, head, decoder = map(load, ("attention", "linear", "candidate_head", "generate"))
+    mla, mla_shapes = load("mla"), load("mla_shapes")
 
-    def group(call: str, peer: str, rows: list[Row], figure: str = "ratio") -> Group:
-        return Group(call, peer, [float(row[figure]) for row in rows if row[figure]], rows[0]["card"] if rows else "")
+    def group(call: str, peer: str, rows: list[Row]) -> Group:
+        return Group(call, peer, [float(row["ratio"]) for row in rows if row["ratio"]], rows[0]["card"] if rows else "")
 
     def up_to(form: str, rows: int) -> list[Row]:
         return [row for row in load("quantized").where(format=form) if int(row["rows"]) <= rows]
@@ -45,8 +46,9 @@ def groups() -> list[Group]:
         ),
         group("int4 linear, to 256 rows", "The faster of Marlin and Machete", up_to("int4", 256)),
         group("float8 linear, to 16 rows", "CUTLASS", up_to("float8", 16)),
-        group("MLA, dense", "FlashInfer", mla.where(case=("dense", "ragged")), "ours_ratio"),
-        group("MLA, sparse", "FlashMLA, in another run", mla.where(case="sparse"), "ours_ratio"),
+        *(group(f"MLA, {band}", "FlashInfer, on drawn calls", mla.where(band=band)) for band in MLA_BANDS),
+        group("MLA, dense", "FlashInfer", mla_shapes.where(case=("dense", "ragged"))),
+        group("MLA, sparse", "FlashMLA, in another run", mla_shapes.where(case="sparse")),
         group("candidate head", "The same stages as torch ops", head.rows),
         group("decode step, batch 1", "Compiled torch", decoder.where(case="step, batch 1")),
         group("decode step, batch 64", "Compiled torch", decoder.where(case="step, batch 64")),

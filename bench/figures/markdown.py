@@ -47,6 +47,10 @@ def mean_and_worst(rows: Sequence[Row], column: str) -> str:
     return f"{statistics.geometric_mean(ratios):.2f} ({max(ratios):.2f})" if ratios else ""
 
 
+def by_seed(rows: Sequence[Row], column: str) -> Cells:
+    return {f"Seed {own[0]['seed']}": mean_and_worst(own, column) for own in grouped(rows, "seed")}
+
+
 def versus(row: Row, ours: str, theirs: str, digits: int = 1) -> str:
     """Our time, the peer's and their ratio, in one cell."""
     return f"{row.show(ours, digits)} / {row.show(theirs, digits)} = {float(row[ours]) / float(row[theirs]):.2f}"

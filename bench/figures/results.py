@@ -10,19 +10,19 @@ DRAWN_ATTENTION_PEERS = ("flash3_us", "flashinfer_fa2_us", "flashinfer_fa3_us")
 ATTENTION_PEERS = {
     "cuDNN": "cudnn_us", "flash": "flash_us", "FA3": "flash3_us", "FlashInfer": "flashinfer_us", "XQA": "xqa_us",
 }  # fmt: skip
-MLA_PEERS = ("fa2_us", "fa3_us", "flash_mla_us")
-MLA_LANES = {"ours": "default", "four_lanes": "4", "one_lane": "1"}  # the start of a column's name, and its `lanes`
+MLA_PEERS = {"fa2": "flashinfer_fa2_us", "fa3": "flashinfer_fa3_us"}
 LLAMA_CPP_FORMS = ("llama_cpp_ms", "llama_cpp_flash_ms")
 PROCESSORS = {"A": "", "B": "_avx2", "C": "_intel"}  # a column of the CPU's tables, and the suffix of its files
 
 # For each file: a ratio, the time above it, and the times whose least is below it. The files' own ratios are rounded,
 # and would be rounded twice.
-RATIOS = {
+RATIOS: dict[str, list[tuple[str, str, tuple[str, ...]]]] = {
     "attention": [("ratio", "ours_us", DRAWN_ATTENTION_PEERS), ("over_two_calls", "ours_us", ("two_calls_us",))],
     "attention_shapes": [("ratio", "ours_us", (*ATTENTION_PEERS.values(), "plain_us", "floor_us"))],
-    "mla": [
-        *((f"{ours}_ratio", f"{ours}_us", MLA_PEERS) for ours in MLA_LANES),
-        *((f"{ours}_over_flash_mla", f"{ours}_us", ("flash_mla_dense_us",)) for ours in MLA_LANES),
+    "mla": [("ratio", "ours_us", tuple(MLA_PEERS.values()))],
+    "mla_shapes": [
+        ("ratio", "ours_us", (*MLA_PEERS.values(), "flash_mla_us")),
+        ("over_flash_mla", "ours_us", ("flash_mla_dense_us",)),
     ],
     "linear": [("ratio", "ours_us", ("cublas_us",)), ("constant_ratio", "constant_us", ("cublas_us",))],
     "quantized": [

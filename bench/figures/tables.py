@@ -1,12 +1,12 @@
 """The manual's tables of figures. Each function in `TABLES` gives the Markdown that stands between its markers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from drawn import LINEAR_BANDS
 from figures.cpu_tables import CPU_TABLES
 from figures.headline import Group, groups
-from figures.markdown import Cells, by_rows, counts, grouped, mean_and_worst, source, table, versus
-from figures.results import ATTENTION_PEERS, MLA_LANES, Row, load
+from figures.markdown import Cells, by_rows, by_seed, counts, grouped, mean_and_worst, source, table, versus
+from figures.results import ATTENTION_PEERS, MLA_PEERS, Row, load
 
 TABLES: dict[str, Callable[[], str]] = {function.__name__: function for function in CPU_TABLES}
 
@@ -53,14 +53,10 @@ def divergence() -> str:
 
 @published
 def attention() -> str:
-    def line(name: str, rows: list[Row], column: str) -> Cells:
-        seeds = {f"Seed {own[0]['seed']}": mean_and_worst(own, column) for own in grouped(rows, "seed")}
-        return {"Calls": name, **seeds}
-
     results = load("attention")
-    lines = [line(rows[0]["band"], rows, "ratio") for rows in grouped(results.rows, "band")]
+    lines = [{"Calls": rows[0]["band"], **by_seed(rows, "ratio")} for rows in grouped(results.rows, "band")]
     if mixed := results.where(band="mixed"):
-        lines.append(line("mixed, over two calls of ours", mixed, "over_two_calls"))
+        lines.append({"Calls": "mixed, over two calls of ours", **by_seed(mixed, "over_two_calls")})
     return table(lines, source("attention.py", results))
 
 
@@ -105,34 +101,35 @@ def rope_kv_write() -> str:
     return table(lines, source("attention_shapes.py", results))
 
 
-def mla_lines(rows: list[Row], **peers: str) -> Iterator[Cells]:
-    """A line for each value of `lanes` that a shape was timed with. The peers' times stand in the first."""
-    for row in rows:
-        keys = ("up to " if row["case"] == "ragged" else "") + row.show("keys", 0)
-        for ours, lanes in MLA_LANES.items():
-            if not row[f"{ours}_us"]:
-                continue
-            first = ours == "ours"
-            line = {**counts(row, "batch", "rows", "heads"), "Keys": keys} if first else {}
-            line |= {"`lanes`": lanes, "Ours": row.show(f"{ours}_us")}
-            line |= {peer: row.show(column) for peer, column in peers.items() if first}
-            line["Ratio"] = row.show(f"{ours}_ratio", 2)
-            if row["flash_mla_dense_us"]:
-                line["FlashMLA"] = row.show("flash_mla_dense_us") if first else ""
-                line["Ratio to FlashMLA"] = row.show(f"{ours}_over_flash_mla", 2)
-            yield line
-
-
 @published
 def mla() -> str:
     results = load("mla")
-    lines = mla_lines(results.where(case=("dense", "ragged")), fa2="fa2_us", fa3="fa3_us")
+    lines = ({"Calls": rows[0]["band"], **by_seed(rows, "ratio")} for rows in grouped(results.rows, "band"))
     return table(lines, source("mla.py", results))
 
 
 @published
+def mla_dense() -> str:
+    results = load("mla_shapes")
+    lines = (
+        {**counts(row, "batch", "rows", "heads"),
+         "Keys": ("up to " if row["case"] == "ragged" else "") + row.show("keys", 0), "Ours": row.show("ours_us"),
+         **{peer: row.show(column) for peer, column in MLA_PEERS.items()}, "Ratio": row.show("ratio", 2),
+         "FlashMLA": row.show("flash_mla_dense_us"), "Ratio to FlashMLA": row.show("over_flash_mla", 2)}
+        for row in results.where(case=("dense", "ragged"))
+    )  # fmt: skip
+    return table(lines, source("mla_shapes.py", results))
+
+
+@published
 def mla_sparse() -> str:
-    return table(mla_lines(load("mla").where(case="sparse"), FlashMLA="flash_mla_us"))
+    results = load("mla_shapes")
+    lines = (
+        {**counts(row, "batch", "rows", "heads", "keys"), "Ours": row.show("ours_us"),
+         "FlashMLA": row.show("flash_mla_us"), "Ratio": row.show("ratio", 2)}
+        for row in results.where(case="sparse")
+    )  # fmt: skip
+    return table(lines, source("mla_shapes.py", results))
 
 
 @published
@@ -141,7 +138,7 @@ def linear() -> str:
         low, high = LINEAR_BANDS[rows[0]["band"]]
         return {
             "Rows": f"{low} to {high:,}",
-            **{f"Seed {own[0]['seed']}": mean_and_worst(own, "ratio") for own in grouped(rows, "seed")},
+            **by_seed(rows, "ratio"),
             "All, with `constant_weight`": mean_and_worst(rows, "constant_ratio"),
         }
 

@@ -118,6 +118,10 @@ print(json.dumps(names))
 """
 
 
+# Benchmarks whose results file has no rows. Storing some fails the test below until the name is taken out.
+NOT_MEASURED = {"mla"}
+
+
 def command_of(file):
     if file.stem.startswith("cpu_"):
         return f"cpu.py {file.stem.split('_')[1]}"
@@ -138,7 +142,7 @@ def test_each_stored_row_is_one_case_of_its_benchmark(loads_model):
         rows = csv.DictReader(Path(file).read_text().splitlines()[1:])
         stored = [" ".join(f"{column}={row[column]}" for column in columns) for row in rows]
         assert len(set(names)) == len(names), file
-        assert sorted(stored) == sorted(names), file
+        assert sorted(stored) == ([] if Path(file).stem in NOT_MEASURED else sorted(names)), file
 
 
 def publish(root, *words):
@@ -231,6 +235,19 @@ def test_attention_is_set_against_its_fastest_peer_its_two_calls_and_its_floor(c
     readme = (copy / "README.md").read_text("utf-8")
     assert "on drawn calls | 0.50 to 2.00 | 2 of 3 |" in readme
     assert "| attention, prefill | The faster of cuDNN and FA3 | 0.80 | 1 of 1 | a card |" in readme
+
+
+@pytest.mark.slow
+def test_drawn_mla_calls_are_set_against_the_faster_backend(copy):
+    record(
+        copy, "mla", "seed,call,band,ours_us,flashinfer_fa2_us,flashinfer_fa3_us",
+        "0,0,few heads,10,20,25", "0,1,few heads,40,30,20", "0,2,many heads,30,,40", "1,0,few heads,9,10,11",
+    )  # fmt: skip
+    assert publish(copy)[0] == 0
+    lines = (copy / "docs" / "benchmarks.md").read_text("utf-8").splitlines()
+    assert {"| few heads | 1.00 (2.00) | 0.90 (0.90) |", "| many heads | 0.75 (0.75) | |"} <= set(lines)
+    summary = "| MLA, few heads | FlashInfer, on drawn calls | 0.50 to 2.00 | 2 of 3 | a card |"
+    assert summary in (copy / "README.md").read_text("utf-8")
 
 
 def test_a_missing_results_file_changes_no_page(copy):

@@ -28,11 +28,9 @@ def test_attention(card, row):
     assert plan.estimated_us == pytest.approx(float(row["ours_us"]), rel=0.25)
 
 
-@pytest.mark.parametrize(("card", "row"), recorded("mla.csv", "dense", "sparse"))
+@pytest.mark.parametrize(("card", "row"), recorded("mla_shapes.csv", "dense", "sparse"))
 def test_mla(card, row):
     sizes = [int(row[name]) for name in ("batch", "rows", "heads", "keys")]
     options = {"topk": sizes[-1], "cache_dtype": torch.uint8} if row["case"] == "sparse" else {}
-    for lanes, time in ((None, row["ours_us"]), (1, row["one_lane_us"])):
-        if time:
-            plan = plan_mla_attention(*sizes, lanes=lanes, device=card, **options)
-            assert plan.estimated_us == pytest.approx(float(time), rel=0.25)
+    plan = plan_mla_attention(*sizes, device=card, **options)
+    assert plan.estimated_us == pytest.approx(float(row["ours_us"]), rel=0.25)

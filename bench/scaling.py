@@ -4,6 +4,7 @@
 the most that one call holds beyond its inputs: its results and its workspace.
 """
 
+import gc
 import itertools
 import statistics
 import time
@@ -83,6 +84,7 @@ def cpu_us(calls: list[Call]) -> float:
 def extra_bytes(call: Call, device: torch.device) -> int:
     """The peak of torch's allocator during the call, over what it held before."""
     if device.type == "cuda":
+        gc.collect()  # or tensors that it frees during the call would hide the call's own
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         call.run()

@@ -47,18 +47,27 @@ def _function_and_written(op):
     return op, written_names(op)
 
 
-def run_on(device, op, arguments, watch_inputs=False):
+def run_on(device, op, arguments, watch_inputs=False, workspace_canary=0):
     """Returns what the op wrote, less its workspace, in the arguments' order. `arguments` stay as they are.
 
     `op` is a wrapper's name, or an overload in `torch.ops`.
 
     Asserts that the op changed no byte round a tensor that it writes, and with `watch_inputs` no byte of an input.
+    A workspace is too large to copy, so with `workspace_canary` it is made on the device, between that many bytes.
     """
     function, written = _function_and_written(op)
     there = tree_map_only(torch.Tensor, lambda tensor: _copied(tensor, device), arguments)
+    guards_workspace = workspace_canary > 0 and arguments.get("workspace") is not None
+    if guards_workspace:
+        buffer = torch.full((len(there["workspace"]) + 2 * workspace_canary,), 0xFF, dtype=torch.uint8, device=device)
+        before, there["workspace"], after = buffer.tensor_split([workspace_canary, -workspace_canary])
     function(**there)
+    if guards_workspace:
+        assert (torch.cat([before, after]) == 0xFF).all(), f"{op} made a stray write near workspace"
     results = []
     for name, value in arguments.items():
+        if name == "workspace" and guards_workspace:
+            continue
         if name not in written and not watch_inputs:
             continue
         for before, used in zip(tensors_in(value), tensors_in(there[name]), strict=True):

@@ -9,20 +9,51 @@ import samebits
 from attention_cases import FLOAT8, poisoned
 from host_calls import unwritten
 from samebits import reference
+from samebits.reference._mla import v4_pages, v4_tokens
 from support import NAN, assert_accurate, assert_same_bits, bits, ints
 
-FORMATS = ["plain", "two caches", "float8", "token scales", "656 bytes"]
+FORMATS = ["plain", "two caches", "float8", "token scales", "656 bytes", "584 bytes"]
+COLUMNS = [(512, 64), (512, 0), (256, 64), (256, 0)]
 TOKEN_ARGUMENTS = ("kv_cache", "kv_scale", "rope_cache")
 ROW_ARGUMENTS = ("indices", "index_positions", "extra_indices", "extra_index_positions")
 
 
-def empty_cache(form, dtype, pages, page_size, columns=(512, 64)):
+def columns_of(form):
+    """The sizes of key that a format can hold, the usual one first."""
+    return {"656 bytes": [(512, 64)], "584 bytes": [(512, 0)]}.get(form, COLUMNS)
+
+
+def formats_of(columns):
+    return [form for form in FORMATS if columns in columns_of(form)]
+
+
+def content_and_rotary(keys, columns):
+    """As mla_write's arguments."""
+    content, rotary = keys.split(columns, -1)
+    return {"content": content, "rotary": rotary if columns[1] else None}
+
+
+def is_v4(value):
+    return isinstance(value, torch.Tensor) and value.element_size() == 1 and value.shape[-1:] == (584,)
+
+
+def relaid(arguments, layout):
+    """Calls `layout`, which may move any row of a tensor, with each page of a 584-byte cache as one row."""
+    whole = {name: value.flatten(1) for name, value in arguments.items() if is_v4(value)}
+    moved = layout(arguments | whole)
+    return moved | {name: moved[name].unflatten(1, (-1, 584)) for name in whole}
+
+
+def empty_cache(form, dtype, pages, page_size, columns=None):
     """The arguments that name a cache, full of NaN."""
 
     def nans(stored, *tail):
         return poisoned(torch.empty(0, dtype=stored), (pages, page_size, *tail))
 
-    content, rotary = columns
+    content, rotary = columns or columns_of(form)[0]
+    if form == "584 bytes":  # with pages padded as FlashMLA's tests pad them
+        padded = torch.full((pages, math.ceil(page_size * 584 / 576) * 576), 0xFF, dtype=torch.uint8)
+        return {"kv_cache": padded[:, : page_size * 584].unflatten(1, (page_size, 584))}
     if form == "656 bytes":
         return {"kv_cache": torch.full((pages, page_size, 656), 0xFF, dtype=torch.uint8)}
     if form == "plain":
@@ -35,13 +66,13 @@ def empty_cache(form, dtype, pages, page_size, columns=(512, 64)):
     return cache | ({"rope_cache": nans(dtype, rotary)} if rotary else {})
 
 
-def random_cache(form, dtype, lens, columns=(512, 64)):
+def random_cache(form, dtype, lens, columns):
     """A contiguous cache, with NaN in every dead slot."""
     capacity = max(lens) + 5
     cache = empty_cache(form, dtype, len(lens), capacity, columns)
-    content, rotary = torch.randn(len(lens), capacity, sum(columns)).to(dtype).split(columns, -1)
+    keys = torch.randn(len(lens), capacity, sum(columns)).to(dtype)
     positions = torch.arange(capacity).where(torch.arange(capacity) < ints(lens)[:, None], -1)
-    samebits.mla_write(content=content, rotary=rotary if columns[1] else None, positions=positions, **cache)
+    samebits.mla_write(**content_and_rotary(keys, columns), positions=positions, **cache)
     return cache
 
 
@@ -74,9 +105,9 @@ class MlaCase:
         outputs = {"out": unwritten((*rows, self["value_dim"]), self.dtype), "lse": unwritten(rows)}
         return outputs | self.arguments | {"return_lse": True}
 
-    def exact(self, round_cache=False):
+    def exact(self, round_cache=False, **extra):
         """With `round_cache`, of the keys as torch would hold them: dequantised to the result's dtype."""
-        arguments = {name: value for name, value in self.arguments.items() if name != "lanes"}
+        arguments = self.arguments | extra
         for names in (TOKEN_ARGUMENTS, ("extra_cache", "extra_scale", "extra_rope_cache")):
             if round_cache and names[0] in arguments:
                 values = reference.dequantize_latent(*(arguments.pop(name, None) for name in names))
@@ -88,7 +119,7 @@ class MlaCase:
         widths = [self[name].shape[2] for name in ("indices", "extra_indices") if name in self.arguments]
         return samebits.plan_mla_attention(
             len(self["seq_lens"]), rows, heads, 0, head_dim=head_dim, value_dim=self["value_dim"], dtype=self.dtype,
-            ragged="row_offsets" in self.arguments, topk=max(widths, default=None), lanes=self.arguments.get("lanes"),
+            ragged="row_offsets" in self.arguments, topk=max(widths, default=None),
             device=device or self["q"].device, **options,
         )  # fmt: skip
 
@@ -118,16 +149,20 @@ class MlaCase:
 
     def map_tokens(self, change):
         names = [name for name in TOKEN_ARGUMENTS if name in self.arguments and self[name].ndim > 1]
+        if is_v4(self["kv_cache"]):
+            return self.changed(kv_cache=v4_pages(change(v4_tokens(self["kv_cache"]))))
         return self.changed(**{name: change(self[name]) for name in names})
 
     def alone(self, sequence):
-        """One sequence, as a call of its own. A dense cache must be contiguous."""
+        """One sequence, as a call of its own."""
         one, (batch, rows) = slice(sequence, sequence + 1), self.rows_of(sequence)
         case = self.part(batch, rows=rows).changed(row_offsets=None)
         names = ("seq_lens", "key_starts", "index_counts", "extra_index_counts")
         case = case.changed(
             **{name: self[name][one] for name in names if name in self.arguments and self[name].ndim == 1}
         )
+        if "block_table" in self.arguments:
+            return case.changed(block_table=self["block_table"][one])
         return case if "indices" in self.arguments else case.map_tokens(lambda tensor: tensor[one])
 
     def decode_step(self, row):
@@ -167,8 +202,9 @@ def spoiled(like, tokens):
     return tensor
 
 
-def dense_case(dtype, lens, rows=1, heads=16, form="plain", columns=(512, 64), **options):
+def dense_case(dtype, lens, rows=1, heads=16, form="plain", columns=None, **options):
     """`rows` is for each sequence, or a list for a ragged call."""
+    columns = columns or columns_of(form)[0]
     if isinstance(rows, list):
         options["row_offsets"] = ints([0, *rows]).cumsum(0)
     shape = (1, heads, sum(rows)) if isinstance(rows, list) else (len(lens), heads, rows)
@@ -185,8 +221,9 @@ def random_indices(case, cache, live, topk):
     return slots.where(torch.rand(shape) > 0.1, outside).int()
 
 
-def sparse_case(dtype, batch, topk, rows=1, heads=16, form="plain", columns=(512, 64), extra=None, **options):
+def sparse_case(dtype, batch, topk, rows=1, heads=16, form="plain", columns=None, extra=None, **options):
     """`extra` is the format and the `topk` of a second cache."""
+    columns = columns or columns_of(form)[0]
     case = dense_case(dtype, [200] * batch, rows, heads, form, columns, **options)
     case = case.changed(indices=random_indices(case, case.arguments, 200, topk))
     if extra is None:
@@ -200,10 +237,9 @@ def check_accuracy(case, result=None, device=None):
     out, lse = result or case.run()
     (exact, exact_lse), (rounded, rounded_lse) = case.exact(), case.exact(round_cache=True)
     assert_accurate(out, exact, rounded.to(out.dtype))
-    lse_error = {torch.float32: 2e-5, torch.float16: 6e-4, torch.bfloat16: 4e-3}[out.dtype]
     on_gpu = (device or out.device).type == "cuda"
     want_lse = rounded_lse if on_gpu else exact_lse  # the CPU does not round what it widens
-    torch.testing.assert_close(lse.double(), want_lse, atol=lse_error, rtol=1e-6)
+    torch.testing.assert_close(lse.double(), want_lse, atol=2e-5, rtol=1e-6)
 
 
 def check_promise(case, steps=3):
@@ -211,7 +247,7 @@ def check_promise(case, steps=3):
     result = case.run()
     for way in case.ways():
         assert_same_bits(case.run(**way), result, f"with {way}")
-    if "indices" not in case.arguments:
+    if not {"indices", "block_table"} & case.arguments.keys():
         for page_size in (7, 16, 64):
             assert_same_bits(case.paged(page_size).run(), result, f"with pages of {page_size}")
         if "key_starts" not in case.arguments:

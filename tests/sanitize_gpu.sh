@@ -32,6 +32,8 @@ for tool in "${tools[@]}"; do
   options=(--tool "$tool" --error-exitcode 1 --report-api-errors no --show-backtrace device --print-limit 30)
   # initcheck must see every kernel that writes, torch's too.
   [[ $tool == initcheck ]] || options+=(--kernel-name kns=samebits)
+  # synccheck's table of barriers fills up over many kernels, and the launch that finds it full fails.
+  [[ $tool != synccheck ]] || options+=(--num-cuda-barriers 4096)
   echo "== $tool"
   # shellcheck disable=SC2086
   compute-sanitizer "${options[@]}" ${SANITIZER_ARGS:-} \

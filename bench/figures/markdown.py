@@ -11,8 +11,6 @@ Cells = Mapping[str, str]
 
 def table(lines: Iterable[Cells], *sources: str) -> str:
     lines = list(lines)
-    if not lines:
-        return "Not measured yet."
     headings = list(dict.fromkeys(heading for line in lines for heading in line))
     grid = [headings, ["---"] * len(headings), *([line.get(heading, "") for heading in headings] for line in lines)]
     text = "\n".join("|" + "".join(f" {cell} |" if cell else " |" for cell in cells) for cells in grid)

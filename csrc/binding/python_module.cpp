@@ -113,8 +113,8 @@ void bind_mla(py::module_& module) {
   module.def("plan_mla_attention",
              [](const DeviceFacts& facts, int64_t batch, int64_t rows, int64_t heads, int64_t keys, int64_t key_dim,
                 int64_t value_dim, const std::string& dtype, const std::string& cache_dtype, bool ragged, MaybeInt topk,
-                bool causal, MaybeInt window, MaybeInt lanes, MaybeText schedule, MaybeText kernel) {
-               const MlaOptions options{causal, window, lanes, schedule, kernel};
+                bool causal, MaybeInt window, MaybeText schedule, MaybeText kernel) {
+               const MlaOptions options{causal, window, schedule, kernel};
                return plan_mla_attention({batch, rows, heads, keys, key_dim, value_dim, dtype_named(dtype),
                                           dtype_named(cache_dtype), ragged, topk, options},
                                          facts);

@@ -13,7 +13,8 @@ void mla_attention(TorchTensor out, TorchTensor q, TorchTensor kv_cache, double 
                    MaybeTensor rope_cache, MaybeTensor indices, MaybeTensor index_counts, MaybeTensor index_positions,
                    MaybeTensor extra_cache, MaybeTensor extra_scale, MaybeTensor extra_rope_cache,
                    MaybeTensor extra_indices, MaybeTensor extra_index_counts, MaybeTensor extra_index_positions,
-                   MaybeInt lanes, MaybeTensor lse, MaybeTensor workspace, MaybeText schedule, MaybeText kernel) {
+                   MaybeTensor lse, MaybeTensor workspace, MaybeText schedule, MaybeText kernel, MaybeTensor max_logits,
+                   bool lse_omits_sink) {
   if (!extra_cache && (extra_scale || extra_rope_cache)) {
     throw Error("mla_attention: extra_scale and extra_rope_cache need extra_cache, got none");
   }
@@ -33,8 +34,10 @@ void mla_attention(TorchTensor out, TorchTensor q, TorchTensor kv_cache, double 
   if (extra_cache) args.extra_cache = {view(*extra_cache), view(extra_scale), view(extra_rope_cache)};
   args.extra_keys = {view(extra_indices), view(extra_index_counts), view(extra_index_positions)};
   args.lse = view(lse);
+  args.lse_omits_sink = lse_omits_sink;
+  args.max_logits = view(max_logits);
   args.workspace = view(workspace);
-  args.options = {causal, window, lanes, schedule, kernel};
+  args.options = {causal, window, schedule, kernel};
   samebits::mla_attention(TorchContext(q), args);
 }
 SAMEBITS_TORCH_OP(mla_attention,
@@ -44,8 +47,9 @@ SAMEBITS_TORCH_OP(mla_attention,
                   "Tensor? q_scale=None, Tensor? kv_scale=None, Tensor? rope_cache=None, Tensor? indices=None, "
                   "Tensor? index_counts=None, Tensor? index_positions=None, Tensor? extra_cache=None, "
                   "Tensor? extra_scale=None, Tensor? extra_rope_cache=None, Tensor? extra_indices=None, "
-                  "Tensor? extra_index_counts=None, Tensor? extra_index_positions=None, int? lanes=None, "
-                  "Tensor(b!)? lse=None, Tensor(c!)? workspace=None, str? schedule=None, str? kernel_name=None) -> ()")
+                  "Tensor? extra_index_counts=None, Tensor? extra_index_positions=None, "
+                  "Tensor(b!)? lse=None, Tensor(c!)? workspace=None, str? schedule=None, str? kernel_name=None, "
+                  "Tensor(d!)? max_logits=None, bool lse_omits_sink=False) -> ()")
 
 void mla_write(TorchTensor kv_cache, TorchTensor content, MaybeTensor rotary, MaybeTensor positions, MaybeTensor slots,
                MaybeTensor block_table, MaybeTensor row_offsets, MaybeTensor kv_scale, MaybeTensor rope_cache) {

@@ -117,7 +117,6 @@ def plan_mla_attention(
     topk: int | None,
     causal: bool,
     window: int | None,
-    lanes: int | None,
     schedule: str | None,
     kernel: str | None,
     /,

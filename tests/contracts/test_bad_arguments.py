@@ -137,7 +137,7 @@ def test_an_output_that_overlaps(device, spec):
             continue
         good.spoiled(name, lambda t: t.as_strided(t.shape, [0] * t.ndim)).assert_refused(name)
         for other in set(good.names()) - {name}:
-            shared = torch.zeros(1 << 19, dtype=torch.uint8)
+            shared = torch.zeros(16 + max(good.tensor(each).nbytes for each in (name, other)), dtype=torch.uint8)
 
             def within(start, shared=shared):
                 return lambda tensor: shared[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)

@@ -38,7 +38,7 @@ def between_canaries(op, arguments):
     def guard(tensor):
         return surrounded(tensor, tensor.shape, tensor.stride(), CANARY_BYTES // tensor.element_size())
 
-    written = written_names(op) & set(arguments)
+    written = written_names(op) & set(arguments) - {"workspace"}
     return arguments | {name: tree_map_only(torch.Tensor, guard, arguments[name]) for name in written}
 
 
@@ -65,7 +65,8 @@ def assert_near_the_cpus(results, spec, call):
 
 def check_call(device, spec, call):
     def run(changes, watch_inputs=False):
-        return run_on(device, spec.op, between_canaries(spec.op, call.arguments | changes), watch_inputs)
+        arguments = between_canaries(spec.op, call.arguments | changes)
+        return run_on(device, spec.op, arguments, watch_inputs, workspace_canary=CANARY_BYTES)
 
     valid, tensors = run_on(device, spec.op, call.arguments), spoilable(spec, call)
     assert_same_bits(run({}, watch_inputs=True), valid, f"between canaries: {call.name}")
@@ -107,3 +108,13 @@ def test_a_stray_write_is_seen(monkeypatch, victim):
     monkeypatch.setattr(samebits, "rmsnorm", faulty)
     with pytest.raises(AssertionError, match=f"rmsnorm made a stray write near {victim}"):
         run_on(CPU, "rmsnorm", arguments, watch_inputs=True)
+
+
+@pytest.mark.parametrize("place", [-1, 64])
+def test_a_write_beside_the_workspace_is_seen(monkeypatch, place):
+    def faulty(workspace):
+        workspace.as_strided((1,), (1,), workspace.storage_offset() + place).fill_(7)
+
+    monkeypatch.setattr(samebits, "attention", faulty)
+    with pytest.raises(AssertionError, match="attention made a stray write near workspace"):
+        run_on(CPU, "attention", {"workspace": torch.empty(64, dtype=torch.uint8)}, workspace_canary=CANARY_BYTES)

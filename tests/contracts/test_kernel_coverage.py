@@ -14,7 +14,7 @@ from host_calls import run_on
 from record import DTYPES, op_calls
 from samebits.check.specs import ALL_SPECS
 
-HOPPER_ONLY = re.compile("queue_kernel|resident_kernel|wgmma_kernel|WgmmaProducts")
+HOPPER_ONLY = re.compile(r"queue_kernel|resident_kernel|wgmma_kernel|mla_kernel<MlaShape<\w+,\d+,true")
 
 
 def short(name):

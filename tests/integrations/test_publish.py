@@ -118,10 +118,6 @@ print(json.dumps(names))
 """
 
 
-# Benchmarks whose results file has no rows. Storing some fails the test below until the name is taken out.
-NOT_MEASURED = {"mla"}
-
-
 def command_of(file):
     if file.stem.startswith("cpu_"):
         return f"cpu.py {file.stem.split('_')[1]}"
@@ -142,7 +138,7 @@ def test_each_stored_row_is_one_case_of_its_benchmark(loads_model):
         rows = csv.DictReader(Path(file).read_text().splitlines()[1:])
         stored = [" ".join(f"{column}={row[column]}" for column in columns) for row in rows]
         assert len(set(names)) == len(names), file
-        assert sorted(stored) == ([] if Path(file).stem in NOT_MEASURED else sorted(names)), file
+        assert sorted(stored) == sorted(names), file
 
 
 def publish(root, *words):

@@ -115,7 +115,7 @@ def test_mla(facts, build):
         plan = plan_mla_attention(*size, heads, 8192, head_dim=head_dim, value_dim=value_dim, topk=topk, device=facts)
         assert (plan.supported, plan.kernel) == (True, "wgmma" if has_wgmma else "mma"), plan.reason
         assert 2 * head_dim * (plan.row_tile + 64) <= facts.shared_bytes  # the queries, and one tile of keys
-        assert 0 < plan.blocks <= facts.sm_count  # blocks may wait for each other
+        assert 0 < plan.blocks <= facts.sm_count  # a block stays on its SM for the whole call
         tiles |= {plan.row_tile} if head_dim == 576 else set()
     assert max(tiles) == (64 if has_wgmma else 16 if facts.shared_bytes == 99 << 10 else 32)
     assert plan_mla_attention(1, 1, 16, 8192, dtype=torch.float32, device=facts).kernel == "fma"

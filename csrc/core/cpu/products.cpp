@@ -59,7 +59,7 @@ __attribute__((noinline)) void dot_group(PanelRow* dots, const float* x, const P
 
 // kWidth registers of columns. A row that does not see a panel row skips it, because zero times NaN is NaN.
 template <int kRows, int kWidth, bool kGuarded, class T, class Load>
-SAMEBITS_INLINE void weigh_columns(TotalsRow* totals, const RowWeights& w, const Panel& panel, int64_t column,
+SAMEBITS_INLINE void weigh_columns(float* totals, const RowWeights& w, const Panel& panel, int64_t column,
                                    Prefetcher prefetcher, Load load_columns) {
   Reg sums[kRows][kWidth] = {};
   for (int64_t i = panel.span.begin; i < panel.span.end; ++i) {
@@ -78,14 +78,14 @@ SAMEBITS_INLINE void weigh_columns(TotalsRow* totals, const RowWeights& w, const
   }
   SAMEBITS_UNROLL for (int r = 0; r < kRows; ++r) {
     SAMEBITS_UNROLL for (int c = 0; c < kWidth; ++c) {
-      float* total = totals[r] + column + c * kRegLanes;
+      float* total = totals + r * std::extent_v<TotalsRow> + column + c * kRegLanes;
       spill(total, fma(load_reg(total), splat_reg(w.rescale[r]), sums[r][c]));
     }
   }
 }
 
 template <int kRows, class T>
-__attribute__((noinline)) void weigh_group(TotalsRow* totals, const RowWeights& w, const Panel& panel, Span columns,
+__attribute__((noinline)) void weigh_group(float* totals, const RowWeights& w, const Panel& panel, Span columns,
                                            const Prefetcher& prefetcher) {
   constexpr int kWidth = tile_width(kRows);
   const auto whole = [](const T* source) { return load_reg(source); };
@@ -112,12 +112,14 @@ void dot_products(PanelRow* dots, const WideRow* x, int rows, const Panel& panel
   });
 }
 
-void add_weighted_rows(TotalsRow* totals, const RowWeights& w, int rows, const Panel& panel, Span columns) {
+void add_weighted_rows(TotalsRow* totals, const RowWeights& w, int rows, const Panel& panel, Span columns,
+                       int totals_shift) {
   Prefetcher prefetcher(panel, ceil_div(rows, kTileRows));
   for_each_group(rows, [&](int first, auto count) {
     const RowWeights group{w.weights + first, w.rescale + first, w.seen ? w.seen + first : nullptr};
     with_stored(panel.dtype, [&](auto stored) {
-      weigh_group<decltype(count)::value, decltype(stored)>(totals + first, group, panel, columns, prefetcher);
+      weigh_group<decltype(count)::value, decltype(stored)>(totals[first] + totals_shift, group, panel, columns,
+                                                            prefetcher);
     });
     prefetcher.take(panel.span.size());
   });

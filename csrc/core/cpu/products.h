@@ -38,8 +38,10 @@ struct RowWeights {
   const Span* seen;  // the panel rows that each row takes, or null if all take the whole span
 };
 
-// totals[r] = totals[r] * rescale[r] + the sum of weights[r][i] * panel row i, in `columns`.
-void add_weighted_rows(TotalsRow* totals, const RowWeights& weights, int rows, const Panel& panel, Span columns);
+// totals[r] = totals[r] * rescale[r] + the sum of weights[r][i] * panel row i, in `columns`, which in totals lie
+// `totals_shift` further on.
+void add_weighted_rows(TotalsRow* totals, const RowWeights& weights, int rows, const Panel& panel, Span columns,
+                       int totals_shift = 0);
 
 }  // namespace SAMEBITS_ISA
 }  // namespace samebits::cpu

@@ -33,22 +33,11 @@ SAMEBITS_DEVICE bool any_of_threads(int id, bool vote) {
   return any;
 }
 
-// Between blocks, through global memory: whoever sees `value` also sees all that this warp wrote before.
-SAMEBITS_DEVICE void publish_as_warp(int* flag, int value) {
-  __syncwarp();
-  if (lane_id() == 0) asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
-}
-// The same for a counter, to which one thread adds 1 for all the writes that it has synchronised with.
+// Between blocks, through global memory. One thread adds 1 for all the writes that it has synchronised with, and
+// whoever sees the count also sees those.
 SAMEBITS_DEVICE void publish_one_more(int* counter) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
-SAMEBITS_DEVICE void wait_for_value(const int* flag, int value) {
-  int seen;
-  do {
-    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
-  } while (seen != value);
-}
-
 SAMEBITS_DEVICE void wait_as_warp_for(const int* flag, int value) {
   int seen;
   do {
@@ -132,12 +121,6 @@ struct RingCursor {
   SAMEBITS_DEVICE void advance(int stages) {
     if (++stage < stages) return;
     stage = 0;
-    parity ^= 1;
-  }
-  // By at most a whole turn.
-  SAMEBITS_DEVICE void advance(int stages, int steps) {
-    if ((stage += steps) < stages) return;
-    stage -= stages;
     parity ^= 1;
   }
 };

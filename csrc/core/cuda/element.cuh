@@ -98,4 +98,10 @@ void with_element(DType dtype, Body body) {
   }
 }
 
+// The same for a `dtype` of 16 bits.
+template <class Body>
+void with_16_bits(DType dtype, Body body) {
+  dtype == DType::kFloat16 ? body(half{}) : body(bfloat16{});
+}
+
 }  // namespace samebits::cuda

@@ -94,25 +94,52 @@ SAMEBITS_DEVICE uint64_t read_policy(bool read_once) {
   return policy;
 }
 
-// For data that will be read again soon, while much else streams past.
-SAMEBITS_DEVICE uint64_t keep_policy() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-// Through L2 alone, under a policy. These keep their order among themselves.
-SAMEBITS_DEVICE float4 load_under(uint64_t policy, const float4* source) {
-  float4 v;
-  asm volatile("ld.global.cg.L2::cache_hint.v4.f32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-               : "l"(source), "l"(policy)
+// Through L2 alone, and without a branch; zeros if not `wanted`. These keep their order among themselves.
+template <class Words>
+SAMEBITS_DEVICE Words load_global_16_if(bool wanted, const void* source) {
+  uint32_t w[4] = {};
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0; @wanted ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+               : "l"(source), "r"(static_cast<int>(wanted))
                : "memory");
-  return v;
+  Words words;
+  memcpy(&words, w, sizeof w);
+  return words;
 }
-SAMEBITS_DEVICE void store_under(uint64_t policy, float4* target, float4 v) {
-  asm volatile("st.global.cg.L2::cache_hint.v4.f32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(target), "f"(v.x), "f"(v.y),
-               "f"(v.z), "f"(v.w), "l"(policy)
+// The same for one word, which is `word` if it is not `wanted`.
+SAMEBITS_DEVICE uint32_t load_global_4_or(uint32_t word, bool wanted, const void* source) {
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted ld.global.cg.b32 %0, [%1]; }"
+               : "+r"(word)
+               : "l"(source), "r"(static_cast<int>(wanted))
                : "memory");
+  return word;
+}
+// Without a branch.
+SAMEBITS_DEVICE void store_global_16_if(bool wanted, void* target, uint4 w) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0; @wanted st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(
+          target),
+      "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w), "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
+// Subnormal operands and results become zeros.
+SAMEBITS_DEVICE float add_flushing(float a, float b) {
+  asm("add.rn.ftz.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+SAMEBITS_DEVICE float multiply_flushing(float a, float b) {
+  asm("mul.rn.ftz.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+// add_flushing() into four floats of global memory. L2 does the adding, so the thread does not wait.
+SAMEBITS_DEVICE void add_to_global(float* target, float4 v) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
+               : "memory");
+#else
+  atomicAdd(target, v.x), atomicAdd(target + 1, v.y), atomicAdd(target + 2, v.z), atomicAdd(target + 3, v.w);
+#endif
 }
 
 // copy_async<16>() under a read_policy(). nvcc 13.0 can miscompile it: see tests/contracts/test_machine_code.py.
@@ -162,6 +189,12 @@ SAMEBITS_DEVICE uint32_t load_shared_4(uint32_t source) {
 }
 SAMEBITS_DEVICE void store_shared_4(uint32_t target, uint32_t word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(target), "r"(word) : "memory");
+}
+// Without a branch.
+SAMEBITS_DEVICE void store_shared_4_if(bool wanted, uint32_t target, uint32_t word) {
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted st.shared.b32 [%0], %1; }" ::"r"(target),
+               "r"(word), "r"(static_cast<int>(wanted))
+               : "memory");
 }
 SAMEBITS_DEVICE void store_shared_16(uint32_t target, const uint32_t (&w)[4]) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(target), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])

@@ -1,4 +1,4 @@
-// Online softmax for kernels whose query rows take the tensor cores' 16 side. A thread holds 16 of a tile's scores in
+// The scores of kernels whose query rows take the tensor cores' 16 side. A thread holds 16 of a tile's scores in
 // each of two rows, 8 apart, and shares those rows with its three neighbours.
 #pragma once
 
@@ -20,22 +20,6 @@ template <class Body>
 SAMEBITS_DEVICE void for_each_score(TileScores& scores, Body body) {
 #pragma unroll
   for (int i = 0; i < 32; ++i) body(scores[i], i / 2 % 2, accumulator_column(i));
-}
-
-// Raises the rows' maxima and rounds their weights. Returns the factors for all that the rows have summed so far.
-template <class T>
-SAMEBITS_DEVICE float2 weigh_tile(float (&max)[2], const TileScores& scores, TileWeights& weights) {
-  float tops[2] = {max[0], max[1]};
-#pragma unroll
-  for (int i = 0; i < 32; i += 2) tops[i / 2 % 2] = fmaxf(tops[i / 2 % 2], fmaxf(scores[i], scores[i + 1]));
-  tops[0] = warp_max<1, 2>(tops[0]), tops[1] = warp_max<1, 2>(tops[1]);
-  const Weigher weigh[2] = {Weigher::under(tops[0]), Weigher::under(tops[1])};
-#pragma unroll
-  for (int i = 0; i < 16; ++i)
-    weights[i / 4][i % 4] = pack_pair<T>(weigh[i % 2](scores[2 * i]), weigh[i % 2](scores[2 * i + 1]));
-  const float2 rescale{weigh[0](max[0]), weigh[1](max[1])};
-  max[0] = tops[0], max[1] = tops[1];
-  return rescale;
 }
 
 }  // namespace samebits::cuda

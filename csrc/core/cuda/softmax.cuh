@@ -51,8 +51,10 @@ struct Normalizer {
   }
   // Whether a zero is -0 depends on how many empty states were folded in, so adding +0 hides its sign.
   SAMEBITS_DEVICE float operator()(float value) const {
-    return kDivides ? value * factor / total + 0.0f : fmaf(value, factor, 0.0f);
+    return kDivides ? value * factor / total + 0.0f : scaled(value, factor);
   }
+  // The same in 16 bits, for a thread that has only the factor.
+  SAMEBITS_DEVICE static float scaled(float value, float factor) { return fmaf(value, factor, 0.0f); }
 
  private:
   static constexpr bool kDivides = sizeof(T) == 4;  // in 16 bits, a reciprocal's extra rounding does not show

@@ -59,15 +59,6 @@ SAMEBITS_DEVICE void store_matrices(uint32_t address, const uint32_t (&r)[4]) {
                : "memory");
 }
 
-// Without a branch.
-SAMEBITS_DEVICE void store_global_16_if(bool wanted, void* target, uint4 w) {
-  asm volatile(
-      "{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0; @wanted st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(
-          target),
-      "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w), "r"(static_cast<int>(wanted))
-      : "memory");
-}
-
 // Moves registers between the warp groups of a block.
 template <int kRegisters>
 SAMEBITS_DEVICE void raise_register_limit() {
@@ -172,6 +163,20 @@ template <class T>
 SAMEBITS_DEVICE void wgmma_rows_by_columns(float (&d)[64], const uint32_t (&a)[4], uint64_t b, int add) {
   SAMEBITS_WGMMA("m64n128k16", "%69", "{" SAMEBITS_FIRST64 "}, {%64, %65, %66, %67}, %68, add, 1, 1, 1",
                  SAMEBITS_D64 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add))
+}
+
+// d [64 x 16] (+)= a [16 x 64]^T * b [16 x 16]^T, with both in shared memory.
+template <class T>
+SAMEBITS_DEVICE void wgmma_columns_by_rows(float (&d)[8], uint64_t a, uint64_t b, int add) {
+  SAMEBITS_WGMMA("m64n16k16", "%10", "{" SAMEBITS_FIRST8 "}, %8, %9, add, 1, 1, 1, 0", SAMEBITS_D8 : "l"(a), "l"(b),
+                 "r"(add))
+}
+
+// The same for d [64 x 32].
+template <class T>
+SAMEBITS_DEVICE void wgmma_columns_by_rows(float (&d)[16], uint64_t a, uint64_t b, int add) {
+  SAMEBITS_WGMMA("m64n32k16", "%18", "{" SAMEBITS_FIRST16 "}, %16, %17, add, 1, 1, 1, 0", SAMEBITS_D16 : "l"(a), "l"(b),
+                 "r"(add))
 }
 
 #undef SAMEBITS_ROWS_BY_ROWS

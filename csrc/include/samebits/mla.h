@@ -8,7 +8,8 @@ namespace samebits {
 // A token is its content (256 or 512 columns, which are also its value), then 0 or 64 rotary columns.
 struct LatentCache {
   // [B or pages, capacity or page_size, columns]. With 656 one-byte columns, a token is 512 float8 values, four float32
-  // scales and 64 bfloat16 rotary values.
+  // scales and 64 bfloat16 rotary values. With 584, a key is 448 float8 and 64 bfloat16 values, all of them content: a
+  // page holds 576 bytes of these for each token, and then 8 for each token's seven e8m0 scales.
   Tensor kv;
   OptionalTensor scale;   // float32, for float8 columns: one element, or one per token. Absent means 1.
   OptionalTensor rotary;  // [B or pages, capacity or page_size, 64], if `kv` holds the content alone
@@ -24,7 +25,6 @@ struct KeyIndices {
 struct MlaOptions {
   bool causal = true;
   std::optional<int64_t> window;  // keys seen up to the row's own, which counts
-  std::optional<int64_t> lanes;   // softmax chains per row: the one option that changes bits
   // In place of the planner's choices. All give the same bits.
   std::optional<std::string> schedule;  // "whole", "split" or "balanced"
   std::optional<std::string> kernel;    // "mma" or "wgmma"
@@ -41,8 +41,10 @@ struct MlaArgs {
   KeyIndices keys;
   std::optional<LatentCache> extra_cache;  // its keys join the same softmax
   KeyIndices extra_keys;
-  OptionalTensor lse;        // output, float32 [B, H, n]
-  OptionalTensor workspace;  // uint8 [AttentionPlan::workspace_bytes] or longer
+  OptionalTensor lse;           // output, float32 [B, H, n]
+  bool lse_omits_sink = false;  // the sink still weighs on `out`
+  OptionalTensor max_logits;    // output, float32 [B, H, n]: each row's largest score, without the sink
+  OptionalTensor workspace;     // uint8 [AttentionPlan::workspace_bytes] or longer
   MlaOptions options;
 };
 

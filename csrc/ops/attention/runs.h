@@ -10,6 +10,14 @@
 
 namespace samebits {
 
+SAMEBITS_INLINE int floor_log2(int value) {
+#if defined(__CUDA_ARCH__)
+  return 31 - __clz(value | 1);
+#else
+  return 31 - __builtin_clz(value | 1);
+#endif
+}
+
 struct TileSpan {
   int begin, end;
 
@@ -23,6 +31,7 @@ struct Runs {
   static Runs of(int window_tiles) { return {Runs{31}.level_of(window_tiles - 1)}; }
 
   SAMEBITS_INLINE int length_at(int tile) const { return 1 << level_of(tile); }
+  SAMEBITS_INLINE int longest_before(int end) const { return length_at(end - 1); }
   SAMEBITS_INLINE int start_of(int tile) const { return tile & -length_at(tile); }
   SAMEBITS_INLINE int start_from(int tile) const { return start_of(tile + length_at(tile) - 1); }
   SAMEBITS_INLINE int run_of(int tile) const {
@@ -35,13 +44,6 @@ struct Runs {
   }
 
  private:
-  SAMEBITS_INLINE static int floor_log2(int value) {
-#if defined(__CUDA_ARCH__)
-    return 31 - __clz(value | 1);
-#else
-    return 31 - __builtin_clz(value | 1);
-#endif
-  }
   SAMEBITS_INLINE int bounded(int level) const { return lesser(greater(level, 1), top_level); }
   SAMEBITS_INLINE int level_of(int tile) const { return bounded(floor_log2(tile) >> 1); }
 };
@@ -56,28 +58,36 @@ struct Cut {
   SAMEBITS_INLINE static Cut whole(TileSpan tiles) { return {tiles, tiles.end, 1}; }
 
   // The first part has `first` tiles or more, and the others `later` or more.
-  SAMEBITS_INLINE static Cut of(Runs runs, TileSpan tiles, int first, int later) {
-    const int longest = runs.length_at(tiles.end - 1);
+  template <class AnyRuns>
+  SAMEBITS_INLINE static Cut of(AnyRuns runs, TileSpan tiles, int first, int later) {
+    const int longest = runs.longest_before(tiles.end);
     return {tiles, lesser(runs.start_from(tiles.begin + first), tiles.end), (later + longest - 1) & -longest};
   }
-  SAMEBITS_INLINE static Cut into(Runs runs, TileSpan tiles, int most_parts) {
-    const int each = ceil_div<unsigned>(tiles.size(), most_parts), longest = runs.length_at(tiles.end - 1);
+  template <class AnyRuns>
+  SAMEBITS_INLINE static Cut into(AnyRuns runs, TileSpan tiles, int most_parts) {
+    const int each = ceil_div<unsigned>(tiles.size(), most_parts), longest = runs.longest_before(tiles.end);
     return of(runs, tiles, greater(each, longest), each);
   }
   // With a first part that is long enough to leave no more partials than that.
-  SAMEBITS_INLINE Cut leaving(Runs runs, int most_partials) const {
+  template <class AnyRuns>
+  SAMEBITS_INLINE Cut leaving(AnyRuns runs, int most_partials) const {
     const int earliest = runs.first_tile(greater(runs.run_of(tiles.end - 1) + 2 - most_partials, 0));
     return {tiles, lesser(greater(first_end, earliest), tiles.end), grain};
   }
 
   SAMEBITS_INLINE bool is_whole() const { return first_end == tiles.end; }
   SAMEBITS_INLINE int parts() const { return 1 + ceil_div<unsigned>(tiles.end - first_end, grain); }
-  SAMEBITS_INLINE int partials(Runs runs) const { return is_whole() ? 0 : partial_at(runs, tiles.end - 1) + 1; }
-  SAMEBITS_INLINE int partial_at(Runs runs, int tile) const {
+  template <class AnyRuns>
+  SAMEBITS_INLINE int partials(AnyRuns runs) const {
+    return is_whole() ? 0 : partial_at(runs, tiles.end - 1) + 1;
+  }
+  template <class AnyRuns>
+  SAMEBITS_INLINE int partial_at(AnyRuns runs, int tile) const {
     return tile < first_end ? 0 : runs.run_of(tile) - runs.run_of(first_end) + 1;
   }
   // Empty from parts() on.
-  SAMEBITS_INLINE TileSpan part(Runs runs, int index) const {
+  template <class AnyRuns>
+  SAMEBITS_INLINE TileSpan part(AnyRuns runs, int index) const {
     const auto start = [&](int tile) { return tile < tiles.end ? runs.start_of(tile) : tiles.end; };
     const int end = first_end + index * grain;
     return {index == 0 ? tiles.begin : start(end - grain), start(end)};

@@ -69,14 +69,12 @@ struct CacheView {
   }
 };
 
-// The last i in [0, count) with start(i) <= value, or 0. Ends, and stays in range, even if `start` is not sorted.
+// The last i in [0, count) with start(i) <= value, or 0. Ends, and stays in range, even if `start` is not sorted. The
+// number of steps depends on `count` alone, so a warp stays together.
 template <class Start>
 SAMEBITS_INLINE int last_start_at_or_before(int count, int64_t value, Start start) {
-  int low = 0, high = count;
-  while (high - low > 1) {
-    const int middle = low + (high - low) / 2;
-    (start(middle) <= value ? low : high) = middle;
-  }
+  int low = 0;
+  for (int left = count; left > 1; left -= left / 2) low += start(low + left / 2) <= value ? left / 2 : 0;
   return low;
 }
 

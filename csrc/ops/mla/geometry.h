@@ -7,32 +7,22 @@
 
 namespace samebits {
 
-// A chain is a lane that holds keys. A unit's chains are numbered in lane order; a unit with no keys has an empty one.
 struct MlaUnit : Unit {
   KeyRange keys;   // seen by any of the rows
   int extra_keys;  // from the extra cache
-  int chains;
-  int first_run;  // the run of the first key
-  int wrapped;    // chains in the lanes before that run's
 
   SAMEBITS_INLINE KeyRange keys_of(int source) const { return source ? KeyRange{0, extra_keys} : keys; }
-  SAMEBITS_INLINE int tiles() const { return keys.tiles() + keys_of(1).tiles(); }
-  SAMEBITS_INLINE int first_run_of(int chain) const {
-    return first_run + chain - wrapped + (chain < wrapped ? chains : 0);
-  }
 };
 
-// Each query row has its own indices, so a sparse unit holds heads of one row.
-SAMEBITS_INLINE Unit read_sparse_unit(const AttentionParams& p, int unit) {
-  const int row = unit / p.launch.units_per_sequence,
-            first_head = unit % p.launch.units_per_sequence * p.launch.row_tile;
+// Each query row has its own indices, so a sparse unit holds up to `heads` heads of one row.
+SAMEBITS_INLINE Unit read_sparse_unit(const AttentionParams& p, int row, int first_head, int heads) {
   if (p.sequences == 0) return {};
   const int index =
       p.row_offsets ? last_start_at_or_before(p.sequences, row, [&](int i) { return row_offset(p, i); }) : row / p.rows;
   const Sequence sequence = read_sequence(p, index);
   const int query = row - (p.row_offsets ? sequence.first_row : index * p.rows);
   if (query < 0 || query >= sequence.rows) return {sequence, 0, 0};
-  return {sequence, query * p.group + first_head, lesser(p.group - first_head, p.launch.row_tile)};
+  return {sequence, query * p.group + first_head, lesser(p.group - first_head, heads)};
 }
 
 SAMEBITS_INLINE int64_t index_count(const KeySource& source, const Sequence& s, int query) {
@@ -43,54 +33,26 @@ SAMEBITS_INLINE int used_indices(const KeySource& source, const Sequence& s, int
   return source.counts ? clamp_to_int(index_count(source, s, query), 0, source.topk) : source.topk;
 }
 
-SAMEBITS_INLINE MlaUnit read_mla_unit(const MlaParams& p, int index) {
-  const AttentionParams& rows = p.rows;
-  MlaUnit unit{p.sparse ? read_sparse_unit(rows, index) : read_unit(rows, index, rows.launch.row_tile), {}, 0, 1, 0, 0};
-  if (unit.count == 0) return unit;
-  if (p.sparse) {
-    const int query = unit.first_query(rows.group);
-    unit.keys = {0, used_indices(p.sources[0], unit.sequence, query)};
-    unit.extra_keys = used_indices(p.sources[1], unit.sequence, query);
-  } else {
-    unit.keys = unit_keys(rows, unit);
-  }
-  const int end_tile = greater(unit.keys.end_tile(), unit.keys_of(1).end_tile()), lanes = rows.launch.lanes;
-  if (end_tile == 0) return unit;
-  unit.first_run = unit.keys.first_tile() / p.launch.run;
-  unit.chains = lesser((end_tile - 1) / p.launch.run + 1 - unit.first_run, lanes);
-  unit.wrapped = greater(unit.first_run % rows.launch.lanes + unit.chains - lanes, 0);
-  return unit;
+SAMEBITS_INLINE MlaUnit with_keys(const MlaParams& p, const Unit& rows) {
+  if (!p.sparse || rows.count == 0) return {rows, unit_keys(p.rows, rows), 0};
+  const int query = rows.first_query(p.rows.group);
+  return {
+      rows, {0, used_indices(p.sources[0], rows.sequence, query)}, used_indices(p.sources[1], rows.sequence, query)};
 }
 
-// The tiles of one chain, in order.
-class ChainWalk {
- public:
-  int source, tile;
+SAMEBITS_INLINE MlaUnit read_mla_unit(const MlaParams& p, int index) {
+  const AttentionLaunch& launch = p.rows.launch;
+  return with_keys(p, p.sparse ? read_sparse_unit(p.rows, index / launch.units_per_sequence,
+                                                  index % launch.units_per_sequence * launch.row_tile, launch.row_tile)
+                               : read_unit(p.rows, index, launch.row_tile));
+}
 
-  SAMEBITS_INLINE ChainWalk(const MlaParams& p, const MlaUnit& unit, int chain)
-      : source(0), first_(unit.first_run_of(chain) * p.launch.run), end_(unit.keys.end_tile()) {
-    tile = greater(first_, unit.keys.first_tile());
-    run_end_ = first_ + p.launch.run;
-    if (tile >= end_) next_source(p, unit);
-  }
-  SAMEBITS_INLINE bool done() const { return source > 1; }
-  SAMEBITS_INLINE void advance(const MlaParams& p, const MlaUnit& unit) {
-    const int round = ++tile == run_end_ ? p.rows.launch.lanes * p.launch.run : 0;
-    run_end_ += round;
-    tile = round ? run_end_ - p.launch.run : tile;
-    if (__builtin_expect(tile >= end_, false)) next_source(p, unit);
-  }
-
- private:
-  SAMEBITS_INLINE void next_source(const MlaParams& p, const MlaUnit& unit) {
-    tile = first_;
-    run_end_ = first_ + p.launch.run;
-    end_ = unit.keys_of(1).end_tile();
-    source = source == 0 && tile < end_ ? 1 : 2;
-  }
-
-  int first_, end_, run_end_;  // tiles
-};
+// All the rows of a job, as one unit.
+SAMEBITS_INLINE MlaUnit read_mla_job(const MlaParams& p, int index) {
+  if (p.sparse) return with_keys(p, read_sparse_unit(p.rows, index, 0, p.rows.group));
+  const Sequence sequence = read_sequence(p.rows, index);
+  return with_keys(p, {sequence, 0, sequence.rows * p.rows.group});
+}
 
 // What the index tensors say of a key, unchecked. Nothing here uses it, so a kernel can look up now and wait later.
 struct PendingKey {

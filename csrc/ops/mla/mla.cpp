@@ -156,11 +156,14 @@ void mla_attention(const Context& context, const MlaArgs& args) {
                    as_attention_options(args.options), rows);
   rows.lens_omit_rows = !args.lens_include_rows;
   rows.aligned = rows_aligned(q);
+  rows.aligned_out = rows_aligned(out);
   p.q_scale = check_query_scale(call, q, args.q_scale);
+  call.output("max_logits", args.max_logits).dtype(DType::kFloat32).shape(Shape(q).without_last());
+  if (args.max_logits) p.max_logits = head_rows_of(*args.max_logits);
+  p.lse_omits_sink = args.lse_omits_sink;
   rows.launch = choice.rows;
   p.launch = choice.launch;
-  rows.launch.pool.data = call.workspace(args.workspace, choice.workspace_bytes());
-  p.launch.workspace.data = static_cast<char*>(rows.launch.pool.data);
+  rows.launch.pool.data = rows.launch.queue.data = call.workspace(args.workspace, choice.workspace_bytes);
   if (ValueCheck::wanted(call)) check_values(call, args, p);
   call.run(p);
 }

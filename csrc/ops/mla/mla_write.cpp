@@ -13,11 +13,11 @@ void mla_write(const Context& context, const LatentCache& cache, const Tensor& c
   Call call("mla_write", context, "kv_cache", cache.kv);
   call.input("content", content).floating().rank(3, "[B, n, 256 or 512]").dense_rows();
   const int64_t batch = content.size(0), rows = content.size(1), columns = content.size(2);
-  call.require(why_invalid_latent(columns, columns).empty(), "content needs 256 or 512 columns, got ", columns);
+  call.require(why_invalid_latent(columns, columns).empty(), "content needs 256 or 512 columns, got ", columns,
+               columns == kV4ContentColumns ? ". A 584-byte cache takes whole keys as content, and no rotary" : "");
   call.input("rotary", rotary).dtype(content.dtype).shape({batch, rows, kRotaryColumns}).dense_rows();
 
   MlaWriteParams p{};
-  p.content_columns = static_cast<int>(columns);
   p.rotary_columns = rotary ? kRotaryColumns : 0;
   p.cache = check_latent_cache(call, cache, {}, {content.dtype, columns, p.rotary_columns}, CacheUse::kWrite);
   p.rows.sequences = check_sequences(call, "content", content, placement.row_offsets);
@@ -28,6 +28,12 @@ void mla_write(const Context& context, const LatentCache& cache, const Tensor& c
   p.rows.dtype = content.dtype;
   p.rows.k = as_one_head(content);
   if (rotary) p.rows.v = as_one_head(*rotary);
+  if (p.cache.content_columns < columns) {  // the cache keeps the content's last columns as its rotary part
+    p.rotary_columns = kRotaryColumns;
+    p.rows.v = p.rows.k;
+    if (content.data)
+      p.rows.v.data = static_cast<char*>(content.data) + p.cache.content_columns * element_bytes(content.dtype);
+  }
   check_placement(call, placement, block_table, p.rows);
   call.run(p);
 }

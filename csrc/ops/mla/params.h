@@ -1,18 +1,14 @@
-// MLA's order of sums, on both backends: keys are cut into tiles of 64, by position or by their place in a list of
-// indices; tile t belongs to lane (t / run) % lanes; a lane is one online-softmax chain over its tiles, ascending, the
-// extra cache's last; lanes are folded left to right, and the sink comes last. A schedule only decides who runs what.
-//
-// A fold moves 2 KB a row, which for 64 rows takes as long as a tile does. So a lane takes a run of tiles at a time.
+// What MLA's kernels are launched with. runs.h has the order of sums on the GPU, and cpu/chains.h that on the CPU.
 #pragma once
 
 #include "ops/attention/params.h"
 #include "ops/mla/latent_cache.h"
+#include "ops/mla/runs.h"
 
 namespace samebits {
 
-// The defaults suit a small batch, where latency counts: 8,192 keys fill the lanes, and 2,048 indices half of them.
-inline constexpr int kDenseRun = 4, kSparseRun = 2;
-inline constexpr int kDefaultMlaLanes = 32, kMaxMlaLanes = 256;
+inline constexpr int kMlaCpuLanes = 32;
+SAMEBITS_INLINE constexpr int mla_cpu_run(bool sparse) { return sparse ? 2 : 4; }
 
 // The tensor-core kernels. A slab is 64 keys by 64 columns in 16 bits. The ring of keys is filled and freed in panels
 // of three slabs, a third of the largest tile.
@@ -21,7 +17,10 @@ inline constexpr int kPanelSlabs = 3, kLatentPanelBytes = kPanelSlabs * kLatentS
 SAMEBITS_INLINE constexpr int panels_per_tile(int value_dim) { return value_dim / kSlabColumns / kPanelSlabs + 1; }
 SAMEBITS_INLINE constexpr int mla_row_warps(bool wgmma) { return wgmma ? 4 : 2; }
 // Shared memory other than the queries and the ring.
-SAMEBITS_INLINE constexpr int mla_fixed_shared_bytes(bool wgmma) { return 2560 * mla_row_warps(wgmma); }
+SAMEBITS_INLINE constexpr int mla_fixed_shared_bytes(bool wgmma, int narrow_rows) {
+  return 1024 * (narrow_rows == 32 ? 21 : narrow_rows == 16 ? 12 : wgmma ? 11 : 7);
+}
+inline constexpr int kMaxNarrowRows = 32;
 
 enum class MlaKernel { kMma, kWgmma, kFma, kCpu };
 
@@ -46,43 +45,20 @@ struct KeySource {
   int topk = 0;
 };
 
-// The balanced schedule's list of work, which a kernel of its own writes first.
-struct MlaQueue {
-  static constexpr int kMaxSlots = 256, kTurns = 8;  // a turn for each value warp
-  int next;                                          // the first item that no block has taken
-  int whole;                                         // how many units are not split
-  int split_first;                                   // whether chains are taken before whole units
-  int order[kMaxBalancedUnits];                      // the whole units, longest first, then the split ones
-  int turns[kMaxSlots * kTurns];                     // how many chains a split unit's total holds
-  int padding[29];                                   // to a multiple of 128 bytes
-};
-
-// The GPU's workspace: the queue, if any, then softmax states of one row tile each, laid out as the accumulators are.
-struct MlaWorkspace {
-  char* data = nullptr;
-  int queue_bytes = 0;
-  int row_warps = 0, columns = 0;
-  int block_states = 0;  // running totals, one a block
-  int unit_states = 0;   // split: one for each chain of each unit; balanced: a running total for each split unit
-
-  SAMEBITS_INLINE static constexpr int warp_floats(int columns) { return kWarpRows * (columns + 4); }
-  SAMEBITS_INLINE int64_t state_floats() const { return row_warps * warp_floats(columns); }
-  SAMEBITS_INLINE int64_t bytes() const {
-    return queue_bytes + (int64_t{block_states} + unit_states) * state_floats() * 4;
-  }
-  SAMEBITS_INLINE MlaQueue* queue() const { return reinterpret_cast<MlaQueue*>(data); }
-  SAMEBITS_INLINE float* block_state(int block) const {
-    return reinterpret_cast<float*>(data + queue_bytes) + block * state_floats();
-  }
-  SAMEBITS_INLINE float* unit_state(int index) const { return block_state(block_states + index); }
-};
+// A job is the packed rows that share keys: a sequence's, or in a sparse call one query row's. A job may be cut between
+// runs. Under the split schedule a thread of a warp plans each job, and under the balanced one a thread of a block.
+inline constexpr int kMaxSplitJobs = 32, kMaxBalancedJobs = 1024, kMaxBalancedMlaUnits = 4096;
+// A cut job's later parts are at least this fraction of a block's share of the work.
+inline constexpr int kPartsInShare = 8;
 
 struct MlaLaunch {
   MlaKernel kernel = MlaKernel::kCpu;
-  Divisor run{};
-  int max_chains = 0;  // of any unit
+  bool narrow = false;  // the wgmma kernel whose rows are the right operand
+  MlaRuns runs{};
+  int jobs = 0;
   int ring_panels = 0, shared_bytes = 0;
-  MlaWorkspace workspace;
+  // After the partials in the queue's pool: a row tile for each block, where it totals the runs of an uncut unit.
+  int total_rows = 0;
 };
 
 struct MlaParams {
@@ -90,7 +66,9 @@ struct MlaParams {
   // only the places of dense keys. In a sparse call, launch.units_per_sequence counts the units of one query row.
   AttentionParams rows;
   DType q_dtype;
-  HeadRows q_scale;  // float; null means 1
+  HeadRows q_scale;     // float; null means 1
+  HeadRows max_logits;  // float, if wanted: each row's largest score in natural units, without the sink
+  bool lse_omits_sink;  // the sink still weighs on the output
   int key_dim;
   bool sparse;
   KeySource sources[2];  // the second is the extra cache

@@ -14,10 +14,10 @@ namespace {
 using Schedule = AttentionSchedule;
 
 constexpr const char* kKernelNames[] = {"mma", "wgmma", "fma", "cpu"};  // in the order of the enum
-// Up to here the split schedule's partials stay in L2. Past it, passing one total from block to block is quicker.
-constexpr int64_t kSplitPaysBytes = 36'000'000;
-// When every SM streams keys, more than two tiles in flight from each only slow the memory down.
-constexpr int kStreamingPanels = 6;
+// A row's partial is 2 KB. With less room, long contexts with 128 heads could not be spread over the card.
+constexpr int64_t kMlaWorkspaceLimit = 128'000'000;
+constexpr int kWideFromRows = 512;  // in all, for a 16-bit cache
+constexpr int kRowPartials = 256;   // they last to a million keys; past that, a row's first part grows
 
 std::string why_invalid(const MlaProblem& p, const DeviceFacts& facts) {
   if (std::string why = why_invalid_latent(p.key_dim, p.value_dim); !why.empty()) return why;
@@ -35,9 +35,6 @@ std::string why_invalid(const MlaProblem& p, const DeviceFacts& facts) {
   if (o.schedule && on_queue_kernel(schedule_named(*o.schedule).value_or(Schedule::kPrefill))) {
     return join_text("schedule needs to be whole, split or balanced, got ", *o.schedule);
   }
-  if (o.lanes && (*o.lanes < 1 || *o.lanes > kMaxMlaLanes)) {
-    return join_text("lanes needs to be from 1 to ", kMaxMlaLanes, ", got ", *o.lanes);
-  }
   if (o.kernel && *o.kernel != "mma" && *o.kernel != "wgmma") {
     return join_text("kernel needs to be mma or wgmma, got ", *o.kernel);
   }
@@ -52,71 +49,71 @@ std::string why_invalid(const MlaProblem& p, const DeviceFacts& facts) {
 
 class Planner {
  public:
-  Planner(const MlaProblem& problem, const DeviceFacts& facts)
+  Planner(const MlaProblem& problem, const DeviceFacts& facts, bool float8)
       : p_(problem),
         facts_(facts),
         kernel_(pick_kernel()),
-        lanes_(static_cast<int>(problem.options.lanes.value_or(kDefaultMlaLanes))),
-        run_(problem.topk ? kSparseRun : kDenseRun),
-        chains_(problem.topk ? clamp_to_int(ceil_div<int64_t>(*problem.topk, run_ * kKeyTile), 1, lanes_) : lanes_),
+        narrow_rows_(pick_narrow_rows(float8)),
         tile_(pick_row_tile()),
-        units_(units(tile_)) {}
+        units_(units()) {}
 
   Schedule best_schedule() const {
-    if (kernel_ == MlaKernel::kFma) return Schedule::kWhole;
-    const bool few = kernel_ == MlaKernel::kCpu ? units_ < kCpuSplitBelow && split_bytes() <= kWorkspaceLimit
-                                                : 2 * units_ <= facts_.sm_count && split_bytes() <= kSplitPaysBytes;
-    if (chains_ > 1 && few) return Schedule::kSplit;
-    const bool can_gain = chains_ > 1 || units_ > facts_.sm_count;
-    return can_gain && why_not(Schedule::kBalanced).empty() ? Schedule::kBalanced : Schedule::kWhole;
+    if (kernel_ == MlaKernel::kFma || units_ == 0) return Schedule::kWhole;
+    if (kernel_ == MlaKernel::kCpu) {
+      const bool few = units_ < kCpuSplitBelow && why_not(Schedule::kSplit).empty();
+      return cpu_chains() > 1 && few ? Schedule::kSplit : Schedule::kWhole;
+    }
+    if (p_.topk && *p_.topk <= 2 * kKeyTile) return Schedule::kWhole;
+    // Sparse rows are seldom far apart in length, so whole ones will do if they fill the card evenly.
+    if (p_.topk && 10 * round_up<int64_t>(units_, facts_.sm_count) <= 11 * units_) return Schedule::kWhole;
+    // The split schedule starts sooner, but has one wave of parts: it may leave many blocks idle, which costs the more
+    // the longer a run takes.
+    const int most_units = facts_.sm_count / (tile_ > kMaxNarrowRows ? 16 : 4);
+    if (jobs() <= kMaxSplitJobs && jobs() * ceil_div<int64_t>(job_rows(), tile_) <= most_units) return Schedule::kSplit;
+    return why_not(Schedule::kBalanced).empty() ? Schedule::kBalanced : Schedule::kWhole;
   }
 
   std::string why_not(Schedule schedule) const {
     if (schedule != Schedule::kWhole && kernel_ == MlaKernel::kFma) return "float32 on a GPU needs schedule whole";
-    if (schedule == Schedule::kBalanced && (!facts_.is_cuda() || units_ > kMaxBalancedUnits)) {
-      return join_text("schedule balanced needs a GPU and at most ", kMaxBalancedUnits, " row tiles");
+    if (schedule == Schedule::kBalanced &&
+        (!facts_.is_cuda() || jobs() > kMaxBalancedJobs || units_ > kMaxBalancedMlaUnits)) {
+      return join_text("schedule balanced needs a GPU, at most ", kMaxBalancedJobs, p_.topk ? " rows" : " sequences",
+                       " and at most ", kMaxBalancedMlaUnits, " row tiles");
     }
-    if (schedule == Schedule::kSplit && split_bytes() > kWorkspaceLimit) {
+    if (schedule == Schedule::kSplit && !facts_.is_cuda() && cpu_pool().bytes() > kWorkspaceLimit) {
       return join_text("schedule split needs more than the workspace limit of ", kWorkspaceLimit, " bytes");
     }
     return {};
   }
 
-  MlaChoice choice(Schedule schedule) const {
+  MlaChoice choice() const {
+    const Schedule schedule = p_.options.schedule ? *schedule_named(*p_.options.schedule) : best_schedule();
+    if (std::string why = why_not(schedule); !why.empty()) return {why, {}, {}};
     MlaChoice c;
     c.rows.schedule = schedule;
-    c.rows.lanes = Divisor::of(lanes_);
     c.rows.row_tile = tile_;
     c.rows.units = static_cast<int>(units_);
     c.rows.units_per_sequence = Divisor::of(ceil_div<int64_t>((p_.topk ? 1 : p_.rows) * p_.heads, tile_));
     c.rows.ragged_pitch = even_ragged_pitch(p_.rows, p_.batch, p_.heads, tile_);
+    c.rows.blocks = static_cast<int>(units_);
     c.launch.kernel = kernel_;
-    c.launch.run = Divisor::of(run_);
-    c.launch.max_chains = chains_;
-    const int64_t items = units_ * (schedule == Schedule::kWhole ? 1 : chains_);
-    if (!has_ring()) {
-      c.rows.blocks = static_cast<int>(items);
-      if (schedule == Schedule::kSplit) c.rows.pool = cpu_pool();
-      return c;
-    }
-    c.rows.blocks = static_cast<int>(std::min<int64_t>(items, facts_.sm_count));
-    c.launch.ring_panels =
-        std::min(ring_panels(tile_), schedule == Schedule::kSplit ? kMaxRingPanels : kStreamingPanels);
-    c.launch.shared_bytes = bytes_before_ring(tile_) + c.launch.ring_panels * kLatentPanelBytes;
-    c.launch.workspace = workspace(schedule, c.rows.blocks);
+    c.launch.runs = runs();
+    c.launch.jobs = static_cast<int>(jobs());
+    if (has_ring()) plan_ring(c);
+    if (kernel_ != MlaKernel::kCpu) return c;
+    c.rows.lanes = Divisor::of(kMlaCpuLanes);
+    if (schedule == Schedule::kSplit) c.rows.pool = cpu_pool(), c.rows.blocks *= cpu_chains();
     return c;
   }
 
-  // A smaller problem may have a smaller row tile and another schedule, so this bounds each schedule's need.
+  // A smaller problem may have another row tile and another schedule.
   int64_t max_workspace_bytes() const {
     if (kernel_ == MlaKernel::kFma) return 0;
-    if (p_.options.schedule || !has_ring()) return chains_ > 1 || p_.options.schedule ? kWorkspaceLimit : 0;
-    // Rounding up to whole row tiles adds less than a tile for each sequence, or for each row of a sparse call.
-    const double queries = 1.0 * (p_.ragged ? 1 : p_.batch) * p_.rows;
-    const double rows = queries * p_.heads + (p_.topk ? queries : p_.batch) * largest_tile();
-    const double row_bytes = 4.0 * MlaWorkspace::warp_floats(static_cast<int>(p_.value_dim)) / kWarpRows;
-    const double most = std::max<double>(kSplitPaysBytes, 2 * facts_.sm_count * largest_tile() * row_bytes);
-    return sizeof(MlaQueue) + static_cast<int64_t>(chains_ > 1 ? std::min(rows * chains_ * row_bytes, most) : 0);
+    if (kernel_ == MlaKernel::kCpu) return cpu_chains() > 1 || p_.options.schedule ? kWorkspaceLimit : 0;
+    MlaChoice most;
+    most.rows.queue = queue(kMaxBalancedMlaUnits);
+    most.launch.total_rows = facts_.sm_count * kWarpRows * mla_row_warps(kernel_ == MlaKernel::kWgmma);
+    return std::min(most.used_bytes() + wanted_pool_rows() * row_bytes(), kMlaWorkspaceLimit);
   }
 
  private:
@@ -128,69 +125,106 @@ class Planner {
   bool has_ring() const { return kernel_ == MlaKernel::kMma || kernel_ == MlaKernel::kWgmma; }
 
   int bytes_before_ring(int tile) const {
-    return mla_fixed_shared_bytes(kernel_ == MlaKernel::kWgmma) + tile * static_cast<int>(p_.key_dim) * 2;
+    return mla_fixed_shared_bytes(kernel_ == MlaKernel::kWgmma, narrow_rows_ ? tile : 0) +
+           tile * static_cast<int>(p_.key_dim) * 2;
   }
   int ring_panels(int tile) const {
     return clamp_to_int((facts_.shared_bytes - bytes_before_ring(tile)) / kLatentPanelBytes, 0, kMaxRingPanels);
   }
   // A whole tile of keys must fit beside the queries.
   int largest_tile() const {
-    int tile = kWarpRows * mla_row_warps(kernel_ == MlaKernel::kWgmma);
+    int tile = narrow_rows_ ? narrow_rows_ : kWarpRows * mla_row_warps(kernel_ == MlaKernel::kWgmma);
     while (tile > kWarpRows && ring_panels(tile) < panels_per_tile(static_cast<int>(p_.value_dim))) tile -= kWarpRows;
     return tile;
   }
 
-  // A tile takes a block as long with few rows as with many, and each further block reads the keys again. So
-  // fewer rows pay only while half the SMs would stand idle.
+  int64_t queries() const { return (p_.ragged ? std::min<int64_t>(p_.batch, 1) : p_.batch) * p_.rows; }
+  int64_t jobs() const { return p_.topk ? queries() : p_.batch; }
+  // Ragged rows are counted on the device, so their mean has to do.
+  int64_t job_rows() const {
+    const int64_t rows = p_.topk ? 1 : p_.ragged ? ceil_div(p_.rows, std::max<int64_t>(p_.batch, 1)) : p_.rows;
+    return std::max<int64_t>(rows, 1) * p_.heads;
+  }
+
+  // The most rows of a unit in the narrow kernel, or 0 for the wide one. A block is quicker with fewer rows, which
+  // counts while SMs are idle. In a full card the wide kernel reads a key half as often, but folds through L2. Float8
+  // keys are widened by every unit that reads them, and that takes longer than all else.
+  int pick_narrow_rows(bool float8) const {
+    const bool fits =
+        kernel_ == MlaKernel::kWgmma && p_.value_dim == kMaxContentColumns && facts_.shared_bytes >= 227 * 1024;
+    if (!fits) return 0;
+    const int64_t rows = job_rows(), sms_for_each = float8 ? 16 : rows <= kMaxNarrowRows ? 4 : 8;
+    if (rows <= kWarpRows || jobs() * ceil_div<int64_t>(rows, kWarpRows) <= facts_.sm_count / sms_for_each)
+      return kWarpRows;
+    const bool narrow =
+        rows <= kMaxNarrowRows || (!float8 && (rows <= 2 * kMaxNarrowRows || jobs() * rows < kWideFromRows));
+    return narrow ? kMaxNarrowRows : 0;
+  }
+
+  // A job's rows are divided evenly among as few units as can be.
   int pick_row_tile() const {
     if (!has_ring()) return kernel_ == MlaKernel::kCpu ? kCpuRowTile : 1;
-    const int64_t rows = p_.topk ? 1 : p_.ragged ? ceil_div(p_.rows, std::max<int64_t>(p_.batch, 1)) : p_.rows;
-    const int64_t folded = std::max<int64_t>(rows, 1) * p_.heads, tiles = ceil_div<int64_t>(folded, largest_tile());
-    int tile = static_cast<int>(round_up<int64_t>(ceil_div(folded, tiles), kWarpRows));
-    while (tile > kWarpRows && units(tile / 2 / kWarpRows * kWarpRows) * chains_ <= facts_.sm_count / 2) {
-      tile = tile / 2 / kWarpRows * kWarpRows;
-    }
-    return tile;
+    const int64_t tiles = ceil_div<int64_t>(job_rows(), largest_tile());
+    return static_cast<int>(round_up<int64_t>(ceil_div(job_rows(), tiles), kWarpRows));
   }
 
-  int64_t units(int tile) const {
+  int64_t units() const {
     if (p_.batch == 0 || p_.rows == 0) return 0;
-    if (p_.topk) return (p_.ragged ? 1 : p_.batch) * p_.rows * ceil_div<int64_t>(p_.heads, tile);
-    return p_.ragged ? first_ragged_unit(p_.rows, p_.batch, p_.heads, tile)
-                     : p_.batch * ceil_div<int64_t>(p_.rows * p_.heads, tile);
+    if (p_.topk) return queries() * ceil_div<int64_t>(p_.heads, tile_);
+    return p_.ragged ? first_ragged_unit(p_.rows, p_.batch, p_.heads, tile_)
+                     : p_.batch * ceil_div<int64_t>(p_.rows * p_.heads, tile_);
   }
 
+  MlaRuns runs() const {
+    if (p_.topk) return MlaRuns::sparse();
+    return MlaRuns::dense(keys_before(as_attention_options(p_.options)) / kKeyTile + 1);
+  }
+
+  // The tensor-core kernels.
+
+  void plan_ring(MlaChoice& c) const {
+    const Schedule schedule = c.rows.schedule;
+    const bool cuts = schedule != Schedule::kWhole;
+    c.rows.blocks = static_cast<int>(cuts ? facts_.sm_count : std::min<int64_t>(units_, facts_.sm_count));
+    c.launch.narrow = narrow_rows_ > 0;
+    c.launch.ring_panels = ring_panels(tile_);
+    c.launch.shared_bytes = bytes_before_ring(tile_) + c.launch.ring_panels * kLatentPanelBytes;
+    c.launch.total_rows = narrow_rows_ ? 0 : c.rows.blocks * tile_;
+    c.rows.queue = queue(schedule == Schedule::kBalanced ? units_ : -1);
+    const int64_t room = (kMlaWorkspaceLimit - c.used_bytes()) / row_bytes();
+    if (cuts) c.rows.queue.pool_rows = clamp_to_int(std::min(wanted_pool_rows(), room), 0, INT32_MAX);
+  }
+
+  // With no pool, and with no items if `units` is negative. Rounding adds up to one later part to each unit.
+  WorkQueue queue(int64_t units) const {
+    WorkQueue queue;
+    queue.columns = static_cast<int>(p_.value_dim);
+    if (units >= 0) queue.items = static_cast<int>(2 * units + (kPartsInShare + 1) * facts_.sm_count);
+    return queue;
+  }
+  int64_t row_bytes() const { return 4 * partial_row_floats(static_cast<int>(p_.value_dim)); }
+  // A sparse row may have as many runs again in the extra cache.
+  int64_t wanted_pool_rows() const {
+    const int64_t sparse_runs = 2 * ceil_div<int64_t>(p_.topk.value_or(0), kShortMlaRun * kKeyTile);
+    return queries() * p_.heads * (p_.topk ? std::min<int64_t>(sparse_runs, kRowPartials) : kRowPartials);
+  }
+
+  // The CPU.
+
+  int cpu_chains() const {
+    if (!p_.topk) return kMlaCpuLanes;
+    return clamp_to_int(ceil_div<int64_t>(*p_.topk, mla_cpu_run(true) * kKeyTile), 1, kMlaCpuLanes);
+  }
   PartialPool cpu_pool() const {
     const int rows = clamp_to_int((p_.topk ? 1 : p_.rows) * p_.heads, 1, tile_);
-    return {nullptr, static_cast<int>(units_), 1, chains_, rows, static_cast<int>(p_.value_dim)};
-  }
-
-  MlaWorkspace workspace(Schedule schedule, int blocks) const {
-    MlaWorkspace w;
-    w.row_warps = tile_ / kWarpRows;
-    w.columns = static_cast<int>(p_.value_dim);
-    if (schedule == Schedule::kBalanced && blocks > 0) w.queue_bytes = sizeof(MlaQueue);
-    if (chains_ == 1) return w;
-    if (schedule == Schedule::kSplit) {
-      w.unit_states = static_cast<int>(units_ * chains_);
-      return w;
-    }
-    // A block needs a total of its own only if it takes a whole unit, and then the unit's will do if each has one.
-    const int slots = static_cast<int>(std::min<int64_t>({units_, facts_.sm_count, MlaQueue::kMaxSlots}));
-    w.unit_states = schedule == Schedule::kBalanced ? slots : 0;
-    w.block_states = w.unit_states < units_ ? blocks : 0;
-    return w;
-  }
-
-  int64_t split_bytes() const {
-    if (!has_ring()) return cpu_pool().bytes();
-    return units_ * chains_ * (tile_ / kWarpRows) * MlaWorkspace::warp_floats(static_cast<int>(p_.value_dim)) * 4;
+    return {nullptr, static_cast<int>(units_), 1, cpu_chains(), rows, static_cast<int>(p_.value_dim)};
   }
 
   const MlaProblem& p_;
   const DeviceFacts& facts_;
   const MlaKernel kernel_;
-  const int lanes_, run_, chains_, tile_;
+  const int narrow_rows_;
+  const int tile_;
   const int64_t units_;
 };
 
@@ -198,13 +232,13 @@ class Planner {
 
 AttentionOptions as_attention_options(const MlaOptions& options) { return {options.causal, options.window, {}, {}}; }
 
+// The kernel may follow the cache's format, but one workspace serves every format.
 MlaChoice choose_mla_launch(const MlaProblem& problem, const DeviceFacts& facts) {
   if (std::string why = why_invalid(problem, facts); !why.empty()) return {why, {}, {}};
-  const Planner planner(problem, facts);
-  if (!problem.options.schedule) return planner.choice(planner.best_schedule());
-  const Schedule forced = *schedule_named(*problem.options.schedule);
-  const std::string why = planner.why_not(forced);
-  return why.empty() ? planner.choice(forced) : MlaChoice{why, {}, {}};
+  const bool float8 = element_bytes(problem.cache_dtype) == 1;
+  MlaChoice choice = Planner(problem, facts, float8).choice();
+  choice.workspace_bytes = std::max(choice.used_bytes(), Planner(problem, facts, !float8).choice().used_bytes());
+  return choice;
 }
 
 AttentionPlan plan_mla_attention(const MlaProblem& problem, const DeviceFacts& facts) {
@@ -212,8 +246,8 @@ AttentionPlan plan_mla_attention(const MlaProblem& problem, const DeviceFacts& f
   AttentionPlan plan = plan_of_launch(choice.problem, choice.rows);
   if (!plan.supported) return plan;
   plan.kernel = kKernelNames[static_cast<int>(choice.launch.kernel)];
-  plan.workspace_bytes = choice.workspace_bytes();
-  plan.max_workspace_bytes = Planner(problem, facts).max_workspace_bytes();
+  plan.workspace_bytes = choice.workspace_bytes;
+  plan.max_workspace_bytes = Planner(problem, facts, false).max_workspace_bytes();
   estimate_mla_cost(problem, facts, choice, plan);
   return plan;
 }

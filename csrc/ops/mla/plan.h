@@ -13,8 +13,11 @@ struct MlaChoice {
   AttentionLaunch rows;
   MlaLaunch launch;
 
-  // The CPU keeps its partials as attention does.
-  int64_t workspace_bytes() const { return rows.pool.bytes() + launch.workspace.bytes(); }
+  int64_t workspace_bytes = 0;  // that the call asks for
+
+  int64_t used_bytes() const {
+    return rows.workspace_bytes() + int64_t{4} * launch.total_rows * partial_row_floats(rows.queue.columns);
+  }
 };
 
 MlaChoice choose_mla_launch(const MlaProblem& problem, const DeviceFacts& facts);

@@ -1,5 +1,7 @@
 """What the adapters refuse. The ops clamp a length or a page that is out of range; here it is an error."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -82,6 +84,25 @@ def _checked_at_run_time(
 _checked_at_run_time.register_fake(lambda op, holder, lens, *_: torch.empty_like(lens))
 
 
+class LastCheck:
+    """The arguments that last passed, so that the layers of one step wait for the device only once."""
+
+    def __init__(self) -> None:
+        self._state: list[object] = []
+        self._tensors: list[Tensor] = []  # kept, so that no other tensor gets their ids
+
+    def check(self, *arguments: Any) -> None:
+        """Torch counts the changes that it makes to a tensor, unless that was made in inference mode."""
+        tensors = [each for each in arguments if isinstance(each, Tensor)]
+        if any(tensor.is_inference() for tensor in tensors) or is_capturing(tensors[0]):
+            _check_values(*arguments)
+            return
+        state = [(id(each), each._version) if isinstance(each, Tensor) else each for each in arguments]
+        if state != self._state:
+            _check_values(*arguments)
+            self._state, self._tensors = state, tensors
+
+
 def checked_lengths(
     op: str,
     holder: str,
@@ -94,6 +115,7 @@ def checked_lengths(
     table: Tensor | None = None,
     leftpad: Tensor | None = None,
     reach: int | None = None,
+    last: LastCheck | None = None,
 ) -> Tensor:
     """`lens`, once every slot that the call uses is known to exist. Reading the values waits for the device.
 
@@ -104,6 +126,7 @@ def checked_lengths(
         added: how many slots the call uses past each length.
         table: `[batch, max_pages]`, or `None` where each sequence has one page.
         reach: how far back from its last key a sequence is read. Pages before that may have been freed.
+        last: spares the check if it has passed the same arguments.
     """
     for name, tensor in (("cache_seqlens", lens), ("cache_leftpad", leftpad)):
         if tensor is not None and tensor.shape != (batch,):
@@ -112,7 +135,7 @@ def checked_lengths(
     if torch.compiler.is_compiling():
         checked: Tensor = _checked_at_run_time(*arguments)
         return checked
-    _check_values(*arguments)
+    (_check_values if last is None else last.check)(*arguments)
     return lens
 
 

@@ -20,4 +20,4 @@ def heads_first(op: str, name: str, tensor: Tensor) -> Tensor:
 
 def peers_lse(lse: Tensor) -> Tensor:
     """A row with no keys has `+inf` where we have `-inf`."""
-    return lse.masked_fill(lse == -torch.inf, torch.inf)
+    return lse.nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=torch.inf)

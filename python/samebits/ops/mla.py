@@ -62,10 +62,11 @@ def mla_attention(  # type: ignore[misc]  # the overloads only tell the result's
     extra_indices: Tensor | None = None,
     extra_index_counts: Tensor | None = None,
     extra_index_positions: Tensor | None = None,
-    lanes: int | None = None,
     return_lse: bool = False,
+    lse_omits_sink: bool = False,
     out: Tensor | None = None,
     lse: Tensor | None = None,
+    max_logits: Tensor | None = None,
     workspace: Tensor | None = None,
     schedule: MlaSchedule | None = None,
     kernel: MlaKernel | None = None,
@@ -78,7 +79,7 @@ def mla_attention(  # type: ignore[misc]  # the overloads only tell the result's
     Args:
         q: may be `float8_e4m3fn`. The result then has the dtype of `out`, or of the cache's 16-bit part, or bfloat16.
         kv_cache: `[B or pages, capacity or page_size, D]`, in `q`'s dtype or in `float8_e4m3fn`; or uint8 with 656
-            bytes a token, in FlashMLA's format.
+            bytes a token (DeepSeek-V3.2, `D` = 576) or 584 (DeepSeek-V4, `D` = 512), in FlashMLA's formats.
         scale: multiplies the dot products.
         lens_include_rows: if false, `seq_lens` counts only the keys before the `n` new ones.
         q_scale: float32, for float8 queries: one element, `[B, n]` or `[B, H, n]`.
@@ -90,14 +91,16 @@ def mla_attention(  # type: ignore[misc]  # the overloads only tell the result's
             `window` decide which of its keys a row sees; without them it sees all.
         extra_cache: a second cache for a sparse call, whose keys join the same softmax. The other `extra_` arguments
             are its scale, rotary columns, indices, counts and positions.
-        lanes: softmax chains per row. The one setting that changes bits; 1 is the fastest for large batches.
+        lse_omits_sink: the LSE is that of the keys alone. The sink still weighs on the output.
         out, lse: buffers for the results.
+        max_logits: float32 `[B, H, n]`, which receives each row's largest score, or `-inf` if it has no keys.
         workspace: uint8, of at least `plan_mla_attention(...).workspace_bytes`.
         schedule, kernel: override the planner. All give the same bits.
     """
     refuse_gradients(
         "mla_attention", q=q, kv_cache=kv_cache, sinks=sinks, q_scale=q_scale, kv_scale=kv_scale, rope_cache=rope_cache,
         extra_cache=extra_cache, extra_scale=extra_scale, extra_rope_cache=extra_rope_cache, out=out, lse=lse,
+        max_logits=max_logits,
     )  # fmt: skip
     if value_dim not in (256, 512):
         raise RuntimeError(f"mla_attention: value_dim needs to be 256 or 512, got {value_dim}")
@@ -111,8 +114,8 @@ def mla_attention(  # type: ignore[misc]  # the overloads only tell the result's
     ops.mla_attention.default(
         out, q, kv_cache, scale, seq_lens, block_table, causal, window, sinks, key_starts, row_offsets,
         lens_include_rows, q_scale, kv_scale, rope_cache, indices, index_counts, index_positions, extra_cache,
-        extra_scale, extra_rope_cache, extra_indices, extra_index_counts, extra_index_positions, lanes, lse, workspace,
-        schedule, kernel,
+        extra_scale, extra_rope_cache, extra_indices, extra_index_counts, extra_index_positions, lse, workspace,
+        schedule, kernel, max_logits, lse_omits_sink,
     )  # fmt: skip
     return (out, lse) if return_lse and lse is not None else out
 
@@ -132,7 +135,8 @@ def mla_write(
     """Stores `content [B, n, 512 or 256]` and `rotary [B, n, 64]`, if any, in a cache of any `mla_attention` format.
 
     `positions`, `slots`, `block_table` and `row_offsets` place the rows as in `kv_write`. A `kv_scale` of one element
-    is read. Scales that belong to a token, there or in a 656-byte token, are worked out and written.
+    is read. Scales that belong to a token, there or in a cache of bytes, are worked out and written. A cache of 584
+    bytes a token takes whole keys as `content`, with their rotary columns last, and no `rotary`.
     """
     refuse_gradients(
         "mla_write", kv_cache=kv_cache, content=content, rotary=rotary, kv_scale=kv_scale, rope_cache=rope_cache
@@ -154,7 +158,6 @@ def plan_mla_attention(
     window: int | None = None,
     ragged: bool = False,
     topk: int | None = None,
-    lanes: int | None = None,
     schedule: MlaSchedule | None = None,
     kernel: MlaKernel | None = None,
     device: DeviceLike | DeviceFacts = None,
@@ -165,9 +168,10 @@ def plan_mla_attention(
         rows: query rows per sequence; with `ragged`, in all.
         keys: live keys per sequence; in a sparse call, those that a row sees. It changes only the cost figures.
         dtype: of the result.
+        cache_dtype: uint8 stands for 656 bytes a token, or for 584 if `head_dim` is 512.
         topk: for a sparse call, the width of `indices`, or of `extra_indices` if that is more.
     """
     return _host.plan_mla_attention(
         device_facts(device), batch, rows, heads, keys, head_dim, value_dim, dtype_name(dtype),
-        dtype_name(cache_dtype or dtype), ragged, topk, causal, window, lanes, schedule, kernel,
+        dtype_name(cache_dtype or dtype), ragged, topk, causal, window, schedule, kernel,
     )  # fmt: skip

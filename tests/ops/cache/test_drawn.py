@@ -5,7 +5,7 @@ import torch
 from attention_cases import FLOAT8
 from drawing import drawn
 from host_calls import run_on, unwritten
-from mla_cases import FORMATS, empty_cache
+from mla_cases import FORMATS, columns_of, content_and_rotary, empty_cache, relaid
 from samebits import reference
 from support import assert_same_bits, ints
 
@@ -58,7 +58,7 @@ def check_against_reference(draw, device, op, cache, inputs):
     want = {name: tensor.clone() for name, tensor in cache.items()}
     getattr(reference, op)(**want, **inputs)
     assert_same_bits(run_on(device, op, cache | inputs), list(want.values()))
-    assert_same_bits(run_on(device, op, draw.layout(cache | inputs)), list(want.values()), "in another layout")
+    assert_same_bits(run_on(device, op, relaid(cache | inputs, draw.layout)), list(want.values()), "in another layout")
 
 
 @drawn(percent=3)
@@ -72,10 +72,9 @@ def test_kv_write(draw, device):
 @drawn(percent=3)
 def test_mla_write(draw, device):
     dtype, pool, form = draw.dtype(), Pool(draw), draw.choice("format", *FORMATS)
-    columns = (512, 64) if form == "656 bytes" else draw.choice("columns", (512, 64), (512, 0), (256, 64), (256, 0))
+    columns = draw.choice("columns", *columns_of(form))
     cache, (batch, rows, where) = empty_cache(form, dtype, pool.pages, pool.page_size, columns), pool.placement()
-    content, rotary = tokens(dtype, batch, rows, sum(columns)).split(columns, -1)
-    new = {"content": content, "rotary": rotary if columns[1] else None}
+    new = content_and_rotary(tokens(dtype, batch, rows, sum(columns)), columns)
     check_against_reference(draw, device, "mla_write", cache, new | where)
 
 

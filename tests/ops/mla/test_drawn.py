@@ -5,14 +5,14 @@ import torch
 from attention_cases import FLOAT8
 from drawing import drawn
 from host_calls import run_on
-from mla_cases import FORMATS, check_accuracy, dense_case, sparse_case
+from mla_cases import FORMATS, check_accuracy, columns_of, dense_case, formats_of, relaid, sparse_case
 from support import assert_same_bits, ints
 
 
 def draw_shape(draw):
     """The batch, and the arguments that dense and sparse cases share."""
     form, batch = draw.choice("format", *FORMATS), draw.integer("batch", 1, 3)
-    columns = (512, 64) if form == "656 bytes" else draw.choice("columns", (512, 64), (512, 0), (256, 64), (256, 0))
+    columns = draw.choice("columns", *columns_of(form))
     heads = draw.size("heads", 2, 130)
     most_rows = min(160 // (heads * batch), 8 // batch)
     rows = draw.size("rows", 1, most_rows)
@@ -25,7 +25,6 @@ def with_shared_options(draw, case, by_position=True):
     q = case["q"]
     options = draw.options(
         sinks=lambda: torch.randn(q.shape[1]),
-        lanes=lambda: draw.size("lanes", 1, 40),
         q_scale=lambda: torch.rand(draw.choice("q scale", (1,), (len(q), q.shape[2]), q.shape[:-1])) + 0.5,
     )
     if by_position:
@@ -45,7 +44,7 @@ def check(draw, device, case, moved):
     kernel, schedule = draw.choice("kernel", None, "mma"), draw.choice("schedule", "whole", "split", "balanced")
     ways = [{"kernel": kernel, "schedule": schedule}, {"schedule": schedule}, {}]
     way = next(way for way in ways if case.plan(device, **way).supported)
-    assert_same_bits(run(draw.layout(moved.call()), **way), result, f"in another layout, with {way}")
+    assert_same_bits(run(relaid(moved.call(), draw.layout), **way), result, f"in another layout, with {way}")
 
     sequence, heads = draw.integer("sequence", 0, len(case["seq_lens"]) - 1), draw.part("heads", case["q"].shape[1])
     alone, (batch, rows) = case.alone(sequence).part(heads=heads), case.rows_of(sequence)
@@ -77,7 +76,8 @@ def test_dense(draw, device):
 @drawn(percent=7)
 def test_sparse(draw, device):
     batch, shape = draw_shape(draw)
-    extra = draw.options(extra=lambda: (draw.choice("extra format", *FORMATS[:4]), draw.size("extra topk", 1, 150)))
+    formats = formats_of(shape["columns"])
+    extra = draw.options(extra=lambda: (draw.choice("extra format", *formats), draw.size("extra topk", 1, 150)))
     case = sparse_case(batch=batch, topk=draw.size("topk", 1, 400), **shape, **extra)
     lists = {prefix: case[f"{prefix}indices"] for prefix in ("", "extra_") if f"{prefix}indices" in case.arguments}
     if by_position := draw.flag("positions"):

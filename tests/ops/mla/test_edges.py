@@ -5,7 +5,7 @@ import torch
 
 import samebits
 from attention_cases import random_case
-from mla_cases import FORMATS, dense_case, empty_cache
+from mla_cases import FORMATS, columns_of, content_and_rotary, dense_case, empty_cache
 from support import INF, NAN, assert_same_bits, ints
 
 
@@ -75,9 +75,8 @@ def test_padded_graph_batch(device, dtype, form, monkeypatch):
     case["block_table"][1] = case["block_table"][0]
     cache = {name: case[name] for name in ("kv_cache", "kv_scale", "rope_cache") if name in case.arguments}
     before = [tensor.clone() for tensor in cache.values()]
-    content, rotary = torch.ones(2, 1, 576, dtype=dtype).split(512, -1)
-    samebits.mla_write(
-        content=content, rotary=rotary, slots=ints([[-1], [-1]]), block_table=case["block_table"], **cache
-    )
+    columns = columns_of(form)[0]
+    new = content_and_rotary(torch.ones(2, 1, sum(columns), dtype=dtype), columns)
+    samebits.mla_write(**new, slots=ints([[-1], [-1]]), block_table=case["block_table"], **cache)
     assert_same_bits(list(cache.values()), before)
     assert (case.run()[0][1] == 0).all()

@@ -62,7 +62,7 @@ def test_a_kernel_that_starts_early_sees_what_the_one_in_front_wrote(cuda, sched
         assert_same_bits(out, want)
 
 
-def test_blocks_that_wait_for_each_other_share_the_device_with_another_stream(cuda):
+def test_two_streams_have_a_queue_each(cuda):
     case = dense_case(torch.bfloat16, [6000] * 12, heads=64)
     want, outs, streams = case.run()[0], [], [torch.cuda.Stream() for _ in range(2)]
     torch.cuda.synchronize()

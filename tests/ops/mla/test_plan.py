@@ -20,9 +20,15 @@ def plan(batch=1, rows=1, heads=16, keys=8192, device=H100, **options):
         ({}, "wgmma", "split", 16),
         ({"batch": 128, "heads": 128}, "wgmma", "balanced", 64),
         ({"batch": 128, "heads": 20}, "wgmma", "balanced", 32),
-        ({"batch": 128, "lanes": 1}, "wgmma", "whole", 16),
-        ({"rows": 2048, "heads": 128}, "wgmma", "whole", 64),
-        ({"batch": 128, "rows": 2, "topk": 64}, "wgmma", "balanced", 16),
+        ({"batch": 4, "heads": 128}, "wgmma", "split", 64),
+        ({"batch": 6, "heads": 128}, "wgmma", "balanced", 64),
+        ({"batch": 2, "heads": 64}, "wgmma", "split", 16),
+        ({"batch": 128, "heads": 64}, "wgmma", "balanced", 32),
+        ({"batch": 128, "heads": 64, "cache_dtype": torch.uint8}, "wgmma", "balanced", 64),
+        ({"rows": 4096, "heads": 128}, "wgmma", "whole", 64),
+        ({"batch": 48, "topk": 64}, "wgmma", "whole", 16),
+        ({"batch": 48, "topk": 2048}, "wgmma", "balanced", 16),
+        ({"batch": 128, "rows": 2, "topk": 2048}, "wgmma", "whole", 16),
         ({"batch": 128, "heads": 128, "device": CARDS["B200"]}, "mma", "balanced", 32),
         ({"batch": 128, "heads": 128, "device": CARDS["RTX 5090"]}, "mma", "balanced", 16),
         ({"device": DeviceFacts(architectures="8.0+PTX")}, "mma", "split", 16),
@@ -44,11 +50,10 @@ def test_choices(arguments, kernel, schedule, row_tile):
         ({"dtype": torch.float64}, "got float64"),
         ({"cache_dtype": torch.float16}, "kv_cache needs dtype"),
         ({"window": 0}, "window needs"),
-        ({"lanes": 257}, "lanes needs"),
         ({"topk": -1}, "indices needs"),
         ({"batch": 2**40, "rows": 2**40}, "rows times heads"),
         ({"schedule": "prefill"}, "schedule needs"),
-        ({"batch": 4096, "schedule": "split"}, "workspace limit"),
+        ({"batch": 4096, "schedule": "split", "device": "cpu"}, "workspace limit"),
         ({"kernel": "wgmma", "device": CARDS["B200"]}, "needs SM90"),
         ({"kernel": "mma", "device": "cpu"}, "needs a GPU"),
         ({"device": DeviceFacts(sm=75)}, "SM75"),
@@ -68,7 +73,7 @@ def test_the_cost_counts_visible_pairs():
 
 
 @pytest.mark.parametrize("card", CARDS)
-@pytest.mark.parametrize("options", [{}, {"topk": 2048}, {"ragged": True}, {"lanes": 1}, {"lanes": 128}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"topk": 2048}, {"ragged": True}], ids=str)
 def test_the_workspace_is_bounded_and_one_size_covers_smaller_calls(card, options):
     sizes = list(itertools.product([0, 1, 2, 5, 16, 33, 70, 128, 600, 5000], [1, 2, 3, 16, 300]))
     for heads in (1, 16, 20, 128):
@@ -76,4 +81,11 @@ def test_the_workspace_is_bounded_and_one_size_covers_smaller_calls(card, option
         for (batch, rows), largest in plans.items():
             assert largest.workspace_bytes == plan(batch, rows, heads, 1 << 22, CARDS[card], **options).workspace_bytes
             needed = max(each.workspace_bytes for (b, n), each in plans.items() if b <= batch and n <= rows)
-            assert needed <= largest.max_workspace_bytes < 64e6
+            assert needed <= largest.max_workspace_bytes <= 128e6
+
+
+@pytest.mark.parametrize("options", [{}, {"topk": 2048}, {"ragged": True}, {"schedule": "whole"}], ids=str)
+def test_one_workspace_serves_every_format(options):
+    for sizes in itertools.product([1, 4, 16, 128, 600], [1, 2, 300], [16, 20, 64, 128]):
+        formats = (torch.bfloat16, torch.float8_e4m3fn, torch.uint8)
+        assert len({plan(*sizes, cache_dtype=stored, **options).workspace_bytes for stored in formats}) == 1

@@ -30,23 +30,54 @@ def packed():
     return torch.zeros(2, 8, 656, dtype=torch.uint8)
 
 
+def v4():
+    return torch.zeros(2, 8, 584, dtype=torch.uint8)
+
+
+def v4_with_gaps():
+    return torch.zeros(2, 8, 592, dtype=torch.uint8)[..., :584]
+
+
 # What to change in a good call `a`, and the message that follows "op: ".
 BAD_ATTENTION = [
     (lambda a: {"q": a["q"][..., :192]}, "q needs a head size of 512 or 576 with value_dim 512, got 192"),
     (lambda a: {"q": a["q"].half()}, "out needs dtype float16, got float32"),
     (lambda a: {"kv_cache": a["kv_cache"][:, None]}, "kv_cache needs shape [B or pages, capacity or page_size, D]"),
     (lambda a: {"kv_cache": a["kv_cache"][..., :512]}, "kv_cache needs shape [2, 8, 576], got [2, 8, 512]"),
-    (lambda a: {"kv_cache": a["kv_cache"][:1]}, "kv_cache needs shape [2, "),
+    (lambda a: {"kv_cache": a["kv_cache"][:1]}, "kv_cache needs shape [2, any, any] or a block_table"),
     (
         lambda a: {"kv_cache": a["kv_cache"].half()},
         "kv_cache needs dtype float32 or float8_e4m3fn or uint8, got float16",
     ),
-    (lambda a: {"kv_cache": packed()[..., :576]}, "kv_cache needs shape [2, 8, 656], got [2, 8, 576]"),
+    (
+        lambda a: {"kv_cache": packed()[..., :576]},
+        "kv_cache is uint8, so it needs 656 or 584 bytes a token, got shape [2, 8, 576]",
+    ),
+    (lambda a: {"kv_cache": v4()}, "kv_cache has 584-byte tokens, which need q of 512 columns and value_dim 512"),
+    (
+        lambda a: {"kv_cache": v4(), "q": a["q"][..., :512], "kv_scale": torch.ones(1)},
+        "kv_cache has 584-byte tokens, which need no kv_scale",
+    ),
+    (
+        lambda a: {"kv_cache": v4_with_gaps(), "q": a["q"][..., :512]},
+        "kv_cache has 584-byte tokens, so each page needs to be 8 * 584 consecutive bytes, got a token stride of 592",
+    ),
+    (
+        lambda a: {
+            "kv_cache": v4(),
+            "q": a["q"][..., :512],
+            "indices": slots(),
+            "extra_cache": v4_with_gaps(),
+            "extra_indices": slots(),
+        },
+        "extra_cache has 584-byte tokens, so each page needs",
+    ),
+    (lambda a: {"max_logits": torch.ones(2, 4, 2)}, "max_logits needs shape [2, 4, 3], got [2, 4, 2]"),
     (
         lambda a: {"kv_cache": packed(), "kv_scale": torch.ones(1)},
         "kv_cache has 656-byte tokens, which need no kv_scale",
     ),
-    (lambda a: {"kv_cache": packed(), "q": a["q"][..., :512]}, "kv_cache has 656-byte tokens, which need 512 + 64"),
+    (lambda a: {"kv_cache": packed(), "q": a["q"][..., :512]}, "kv_cache has 656-byte tokens, which need q of 576"),
     (lambda a: {"kv_scale": torch.ones(1)}, "kv_scale needs a float8_e4m3fn cache, got a float32 one"),
     (
         lambda a: {"kv_cache": a["kv_cache"].to(FLOAT8), "kv_scale": torch.ones(8)},
@@ -84,6 +115,9 @@ BAD_WRITES = [
     (lambda a: {"content": a["content"][..., :300]}, "content needs 256 or 512 columns, got 300"),
     (lambda a: {"rotary": a["rotary"][:, :2]}, "rotary needs shape [2, 3, 64], got [2, 2, 64]"),
     (lambda a: {"rotary": None}, "kv_cache needs shape [2, 8, 512], got [2, 8, 576]"),
+    (lambda a: {"kv_cache": v4()}, "kv_cache has 584-byte tokens, which need whole keys of 512 columns as content"),
+    (lambda a: {"content": a["content"][..., :448]}, "content needs 256 or 512 columns, got 448. A 584-byte cache"),
+    (lambda a: {"kv_cache": v4_with_gaps(), "rotary": None}, "kv_cache has 584-byte tokens, so each page needs"),
     (lambda a: {"positions": None}, "needs positions or slots, got neither"),
     (lambda a: {"content": a["kv_cache"][:, :3, :512]}, "kv_cache is written, so it needs memory of its own"),
 ]

@@ -8,10 +8,21 @@ import torch
 
 import samebits
 from attention_cases import FLOAT8
-from mla_cases import FORMATS, MlaCase, check_accuracy, check_promise, dense_case, empty_cache, sparse_case
+from mla_cases import (
+    COLUMNS,
+    FORMATS,
+    TOKEN_ARGUMENTS,
+    MlaCase,
+    check_accuracy,
+    check_promise,
+    columns_of,
+    dense_case,
+    empty_cache,
+    formats_of,
+    relaid,
+    sparse_case,
+)
 from support import INF, NAN, assert_same_bits, bits, ints, misaligned
-
-COLUMNS = [(512, 64), (512, 0), (256, 64), (256, 0)]
 
 
 def check(case):
@@ -51,12 +62,10 @@ DENSE_OPTIONS = {
     "full": lambda: {"causal": False},
     "window": lambda: {"window": 500},
     "short window": lambda: {"window": 3},
-    "window over wrapped lanes": lambda: {"window": 900, "lanes": 4},
+    "window over several runs": lambda: {"window": 900},
     "sinks": lambda: {"sinks": torch.randn(6) + 5},
     "key starts": lambda: {"key_starts": ints([70, 3, 0, 0])},
     "rolling": lambda: {"key_starts": ints([-1000, -3, 0, 0])},
-    "one lane": lambda: {"lanes": 1},
-    "three lanes": lambda: {"lanes": 3},
 }
 
 
@@ -104,7 +113,6 @@ SPARSE_OPTIONS = {
     "window": lambda case: with_positions(case).changed(window=90, seq_lens=ints([200, 2])),
     "full": lambda case: with_positions(case).changed(causal=False, seq_lens=ints([100, 0])),
     "sinks": lambda case: case.changed(sinks=torch.randn(20) + 5),
-    "two lanes": lambda case: case.changed(lanes=2),
     "int64": lambda case: case.changed(indices=case["indices"].long().where(case["indices"] != 3, 2**32 + 3)),
 }
 
@@ -112,6 +120,51 @@ SPARSE_OPTIONS = {
 @pytest.mark.parametrize("name", SPARSE_OPTIONS)
 def test_sparse_options_over_two_caches(device, dtype, name):
     check(SPARSE_OPTIONS[name](sparse_case(dtype, 2, 600, 3, 20, "656 bytes", extra=("plain", 300))))
+
+
+@pytest.mark.parametrize(
+    ("form", "extra"), [("584 bytes", "584 bytes"), ("584 bytes", "token scales"), ("plain", "584 bytes")]
+)
+def test_either_cache_may_have_584_byte_tokens(device, dtype, form, extra):
+    case = sparse_case(dtype, 2, 200, 2, 20, form, (512, 0), (extra, 130), sinks=torch.randn(20) + 5)
+    check(case.changed(index_counts=ints([130, 0]), extra_index_counts=ints([65, 128])))
+
+
+def statistics_case(dtype, sparse):
+    """With a row that has no keys, and rows that no sequence owns. Some sinks are above every score."""
+    rows, options = [2, 1, 3], {"sinks": torch.tensor([-INF, -3, 2, 9, 40, 1e30])}
+    if sparse:
+        case = sparse_case(dtype, 3, 1100, rows, 6, "584 bytes", extra=("plain", 70), **options)
+        case = case.changed(index_counts=ints([1100, 0, 3]), extra_index_counts=ints([70, 0, 64]))
+    else:
+        case = dense_case(dtype, [1100, 0, 70], rows, 6, **options)
+    return case.changed(row_offsets=ints([1, 2, 3, 5]))
+
+
+@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+def test_max_logits(device, dtype, sparse):
+    case = statistics_case(dtype, sparse)
+    got, exact = torch.full((1, 6, 6), NAN), torch.full((1, 6, 6), NAN, dtype=torch.float64)
+    assert_same_bits(case.run(max_logits=got), case.run())
+    case.exact(round_cache=got.is_cuda, max_logits=exact)
+    torch.testing.assert_close(got.double(), exact, atol=2e-5, rtol=1e-6)
+    assert (got[0] == -INF).all(0).tolist() == [True, False, True, False, False, True]
+    for way in case.ways():
+        strided = torch.full((1, 6, 6), NAN).transpose(1, 2)
+        case.run(max_logits=strided, **way)
+        assert_same_bits(strided, got, f"with {way}")
+    alone = torch.full((1, 3, 1), NAN)
+    case.alone(0).part(heads=slice(3, 6)).run(max_logits=alone)
+    assert_same_bits(alone, got[:, 3:, 1:2])
+
+
+@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+def test_the_lse_may_omit_the_sink(device, dtype, sparse):
+    case = statistics_case(dtype, sparse)
+    want = case.run()[0], case.changed(sinks=None).run()[1]
+    for way in case.ways():
+        assert_same_bits(case.run(lse_omits_sink=True, **way), want, f"with {way}")
+    check_accuracy(case.changed(lse_omits_sink=True))
 
 
 def test_padding_the_indices_changes_no_bit(device, dtype):
@@ -125,26 +178,26 @@ def test_drawn_combinations(device, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     dtype, form = rng.choice([torch.float16, torch.bfloat16, torch.bfloat16, torch.float32]), rng.choice(FORMATS)
-    columns = COLUMNS[0] if form == "656 bytes" else rng.choice(COLUMNS)
+    columns = rng.choice(columns_of(form))
     heads, batch = rng.choice([1, 3, 16, 33, 70]), rng.randint(1, 3)
     rows = rng.choice([1, 2, 5, [rng.randint(1, 4) for _ in range(batch)]])
     if seed % 2:
-        extra = rng.choice([None, (rng.choice(FORMATS[:4]), rng.randint(1, 400))])
+        extra = rng.choice([None, (rng.choice(formats_of(columns)), rng.randint(1, 400))])
         case = with_positions(sparse_case(dtype, batch, rng.randint(1, 700), rows, heads, form, columns, extra))
     else:
         case = dense_case(dtype, [rng.randint(0, 1500) for _ in range(batch)], rows, heads, form, columns)
-    options = {"window": rng.randint(1, 900), "sinks": torch.randn(heads), "causal": False, "lanes": rng.randint(1, 5)}
+    options = {"window": rng.randint(1, 900), "sinks": torch.randn(heads), "causal": False}
     case = case.changed(**{name: value for name, value in options.items() if rng.random() < 0.35})
     check(with_float8_queries(case, case["q"].shape[:-1]) if rng.random() < 0.3 else case)
 
 
 @pytest.mark.parametrize(
-    ("lens", "heads", "lanes"),
-    [([9000, 40, 700], 16, None), ([13000], 70, 40), ([1300] * 70, 128, None), ([3000] + [100, 400, 0] * 60, 4, None)],
-    ids=["long", "many lanes", "last wave", "skewed"],
+    ("lens", "heads"),
+    [([9000, 40, 700], 16), ([13000], 70), ([1300] * 70, 128), ([3000] + [100, 400, 0] * 60, 4)],
+    ids=["long", "many runs", "last wave", "skewed"],
 )
-def test_more_work_than_blocks(cuda, lens, heads, lanes):
-    case = dense_case(torch.bfloat16, lens, 1, heads).changed(lanes=lanes)
+def test_more_work_than_blocks(cuda, lens, heads):
+    case = dense_case(torch.bfloat16, lens, 1, heads)
     result = case.run()
     for way in case.ways():
         assert_same_bits(case.run(**way), result, f"with {way}")
@@ -206,9 +259,9 @@ def test_one_heads_nan_stays_in_that_head(device, dtype):
 def test_strides_and_alignment_change_no_bit(device, dtype, form):
     for case in (dense_case(dtype, [450, 64], 2, 5, form), sparse_case(dtype, 2, 100, 2, 5, form)):
         want = case.run()
-        moved = case.map_tokens(misaligned).changed(
-            q=misaligned(case["q"]), seq_lens=case["seq_lens"].repeat(2, 1).T.contiguous()[:, 0]
-        )
+        cache = {name: case[name] for name in TOKEN_ARGUMENTS if name in case.arguments and case[name].ndim > 1}
+        moved = case.changed(**relaid(cache, lambda parts: {name: misaligned(part) for name, part in parts.items()}))
+        moved = moved.changed(q=misaligned(case["q"]), seq_lens=case["seq_lens"].repeat(2, 1).T.contiguous()[:, 0])
         if "indices" in case.arguments:
             moved = moved.changed(indices=case["indices"].permute(2, 1, 0).contiguous().permute(2, 1, 0))
         assert_same_bits(moved.run(out=misaligned(want[0]).fill_(NAN)), want)

@@ -5,7 +5,7 @@ import torch
 
 import samebits
 from attention_cases import FLOAT8
-from mla_cases import FORMATS, empty_cache
+from mla_cases import FORMATS, columns_of, content_and_rotary, empty_cache, relaid
 from samebits import reference
 from support import INF, NAN, assert_same_bits, bits, ints, misaligned
 
@@ -31,7 +31,8 @@ def tokens(dtype, *shape):
 @pytest.mark.parametrize("form", FORMATS)
 def test_formats_and_placements(device, dtype, form, placement):
     caches = [empty_cache(form, dtype, 2, 32) for _ in range(2)]
-    write_both_ways(caches, *tokens(dtype, 2, 4, 576).split(512, -1), **PLACEMENTS[placement]())
+    columns = columns_of(form)[0]
+    write_both_ways(caches, **content_and_rotary(tokens(dtype, 2, 4, sum(columns)), columns), **PLACEMENTS[placement]())
     assert reference.dequantize_latent(**caches[0]).isfinite().any()
 
 
@@ -39,16 +40,18 @@ def test_formats_and_placements(device, dtype, form, placement):
 @pytest.mark.parametrize("columns", [(512, 0), (256, 64)], ids=str)
 def test_other_sizes_and_ragged_rows(device, dtype, form, columns):
     caches = [empty_cache(form, dtype, 3, 8, columns) for _ in range(2)]
-    content, rotary = tokens(dtype, 1, 7, sum(columns)).split(columns, -1)
-    write_both_ways(
-        caches, content, rotary if columns[1] else None, positions=ints([1, 0, 5]), row_offsets=ints([1, 3, 3, 6])
-    )
+    new = content_and_rotary(tokens(dtype, 1, 7, sum(columns)), columns)
+    write_both_ways(caches, **new, positions=ints([1, 0, 5]), row_offsets=ints([1, 3, 3, 6]))
 
 
 @pytest.mark.parametrize("form", FORMATS)
 def test_any_alignment(device, dtype, form):
-    caches = [{name: misaligned(part) for name, part in empty_cache(form, dtype, 2, 8).items()} for _ in range(2)]
-    write_both_ways(caches, *misaligned(tokens(dtype, 2, 3, 576)).split(512, -1), positions=ints([0, 4]))
+    def shifted(cache):
+        return {name: misaligned(part) for name, part in cache.items()}
+
+    caches, columns = [relaid(empty_cache(form, dtype, 2, 8), shifted) for _ in range(2)], columns_of(form)[0]
+    new = content_and_rotary(misaligned(tokens(dtype, 2, 3, sum(columns))), columns)
+    write_both_ways(caches, **new, positions=ints([0, 4]))
 
 
 def test_one_scale_may_cover_a_whole_token(device, dtype):

@@ -129,14 +129,14 @@ class RowBlock {
     }
   }
 
-  // `scales`, if given, multiplies each key's values.
-  void accumulate_values(Span rows, const Panel& values, Span columns, const TileScales* scales) {
+  // `scales`, if given, multiplies each key's values. In the result, `columns` lie `shift` further on.
+  void accumulate_values(Span rows, const Panel& values, Span columns, const TileScales* scales, int shift = 0) {
     for (int r = rows.begin; scales && r < rows.end; ++r) {
       for (int i = 0; i < kKeyTile; i += kVec) spill(spare_[r] + i, load(scores_[r] + i) * load(scales->of_key + i));
     }
     const RowWeights weights{(scales ? spare_ : scores_) + rows.begin, rescale_ + rows.begin,
                              views_differ_ ? seen_ + rows.begin : nullptr};
-    add_weighted_rows(values_ + rows.begin, weights, rows.size(), values, columns);
+    add_weighted_rows(values_ + rows.begin, weights, rows.size(), values, columns, shift);
   }
 
  private:

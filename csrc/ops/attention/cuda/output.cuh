@@ -51,14 +51,13 @@ class OutputRow {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) store(column + i, values[i]);
   }
-  // For 16-bit types and a whole warp: 32 columns that exist, from a row's pair in each of four fragments as mma()
-  // leaves them. Only `real` rows are written.
-  SAMEBITS_DEVICE void store_fragments(int column, const float* pairs, bool real) const {
-    uint32_t words[4] = {pack(pairs), pack(pairs + 4), pack(pairs + 8), pack(pairs + 12)};
-    transpose_quad(words);
-    Chunk<T> chunk;
-    memcpy(&chunk, words, sizeof chunk);
-    if (real) chunk.store(out_ + column + lane_id() % 4 * 8, 8);
+  // `column` is even, and exists.
+  SAMEBITS_DEVICE void store_pair(int column, const float* pair) const {
+    if (p_.aligned_out) {
+      *reinterpret_cast<uint32_t*>(out_ + column) = pack(pair);
+    } else {
+      store(column, pair[0]), store(column + 1, pair[1]);
+    }
   }
   SAMEBITS_DEVICE void store_lse() const {
     if (p_.lse) *index_.in<float>(p_.lse) = normalize_.lse;
@@ -75,16 +74,25 @@ class OutputRow {
   const Normalizer<T> normalize_;
 };
 
+// What attention reports of a finished row besides its values.
+struct StoreLse {
+  template <class T>
+  SAMEBITS_DEVICE void operator()(const OutputRow<T>& out, RowIndex) const {
+    out.store_lse();
+  }
+};
+
 // One of `warps` warps' share.
-template <class T>
-SAMEBITS_DEVICE void clear_unowned_rows(const AttentionParams& p, int warp, int warps) {
+template <class T, class Report = StoreLse>
+SAMEBITS_DEVICE void clear_unowned_rows(const AttentionParams& p, int warp, int warps, Report report = {}) {
   if (!p.row_offsets) return;
   const UnownedRows unowned(p);
   const int heads = p.cache.heads * p.group;
   for (int i = warp; i < unowned.count * heads; i += warps) {
-    const OutputRow<T> out(p, {0, i % heads, unowned.row(i / heads)}, 0, -INFINITY, 0);
+    const RowIndex index{0, i % heads, unowned.row(i / heads)};
+    const OutputRow<T> out(p, index, 0, -INFINITY, 0);
     for (int column = lane_id(); column < p.cache.v.width; column += kWarp) out.store(column, 0);
-    if (lane_id() == 0) out.store_lse();
+    if (lane_id() == 0) report(out, index);
   }
 }
 

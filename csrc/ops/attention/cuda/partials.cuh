@@ -13,7 +13,7 @@ SAMEBITS_DEVICE void store_header(float* header, float base, float sum) {
 // A warp takes kColumns of each of kRows rows. The time is latency, so kBatches times as many partials as a row has
 // threads are loaded at once, and only the multiply-adds run one after another: each thread works out one partial's
 // pair of weights, from a running maximum across the row's threads.
-template <int kRows, int kColumns, int kBatches = 1>
+template <int kRows, int kColumns, int kBatches = 1, class Weights = FoldWeights>
 class FoldedRows {
  public:
   static constexpr int kThreads = kWarp / kRows;  // of a row
@@ -39,9 +39,17 @@ class FoldedRows {
   template <class T>
   SAMEBITS_DEVICE void store(const AttentionParams& p, RowIndex index, int kv_head) const {
     const OutputRow<T> out(p, index, kv_head, base_, sum_);
-#pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) out.store_piece(column_ + piece * kThreads * kWidth, values_[piece]);
+    for_each_piece([&](int column, const auto& values) { out.store_piece(column, values); });
     if (column_ == 0) out.store_lse();
+  }
+
+  SAMEBITS_DEVICE float base() const { return base_; }
+  SAMEBITS_DEVICE float sum() const { return sum_; }
+  // Calls body(place in the row, values) for each of the thread's pieces.
+  template <class Body>
+  SAMEBITS_DEVICE void for_each_piece(Body body) const {
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) body(column_ + piece * kThreads * kWidth, values_[piece]);
   }
 
  private:
@@ -82,7 +90,7 @@ class FoldedRows {
 #pragma unroll
     for (int i = 0; i < kThreads; ++i) {
       if (i % kGroup == 0 && i >= count) break;
-      const FoldWeights fold{from(own.earlier, i), from(own.later, i)};
+      const Weights fold{from(own.earlier, i), from(own.later, i)};
       sum_ = fold(sum_, from(batch.header.y, i));
       float later[kPieces][kWidth];
       memcpy(later, batch.pieces[i], sizeof later);

@@ -39,11 +39,7 @@ SAMEBITS_DEVICE void fold_cut_rows(const AttentionParams& p, const QueueShared<S
 #pragma unroll 1
   for (int share = uniform_warp_id() * gridDim.x + blockIdx.x; share < shares; share += gridDim.x * kConsumerWarps) {
     const int fold = share / S::kHalves, half = share % S::kHalves;
-    int started = 0;
-#pragma unroll
-    for (int i = lane_id(), round = 0; round < WorkQueue::kMaxCutSequences / kWarp; ++round, i += kWarp)
-      started += i < cuts && shared.cuts[i].first_fold <= fold;
-    const int index = __reduce_add_sync(kFullMask, started) - 1;
+    const int index = cut_with_fold(shared.cuts, cuts, fold);
     const CutSequence& cut = shared.cuts[index];
     uniform(CutSequence::fold_rows(cut.rows, cut.partials)) == 1
         ? fold_rows<S, 1>(p, cut, index, fold - cut.first_fold, half)

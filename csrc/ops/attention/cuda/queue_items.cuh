@@ -37,6 +37,15 @@ struct alignas(16) CutSequence {
   }
 };
 
+// Which of `count` cut sequences a fold belongs to. For a whole warp.
+SAMEBITS_DEVICE int cut_with_fold(const CutSequence* cuts, int count, int fold) {
+  int started = 0;
+#pragma unroll
+  for (int i = lane_id(), round = 0; round < WorkQueue::kMaxCutSequences / kWarp; ++round, i += kWarp)
+    started += i < count && cuts[i].first_fold <= fold;
+  return __reduce_add_sync(kFullMask, started) - 1;
+}
+
 struct QueueHead {
   struct alignas(16) Counts {
     int items, cuts, folds;

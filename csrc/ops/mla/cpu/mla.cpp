@@ -1,22 +1,23 @@
 // mla_attention: where a unit's queries and keys are. lanes.h deals the work, and attention_tile.h does it.
 //
-// Order of sums: ops/mla/params.h has that of the tiles. A score is the dot product of the content, or of each of its
+// Order of sums: chains.h has that of the tiles. A score is the dot product of the content, or of each of its
 // groups that has a scale, and then that of the rotary columns, each times its scale. A group's scale multiplies the
 // weights of its values.
 #include "ops/attention/cpu/lanes.h"
-#include "ops/mla/geometry.h"
+#include "ops/mla/cpu/chains.h"
 
 namespace samebits::cpu {
 namespace {
 
-constexpr int kMaxGroups = kMaxContentColumns / kPackedScaleColumns;
+constexpr int kMaxGroups = kMaxContentColumns / kV4ScaleColumns;
 
-struct MlaWalk : ChainWalk {
-  const MlaParams& p;
-  const MlaUnit& unit;
-
-  void advance() { ChainWalk::advance(p, unit); }
-};
+// What only MLA reports of a row, after UnitRows::finish().
+void write_statistics(const MlaParams& p, RowPlace at, float max, float sum) {
+  if (p.max_logits) *p.max_logits.row<float>(at.batch, at.head, at.row) = narrow<float>(max * kLn2);
+  if (p.lse_omits_sink && p.rows.lse) {
+    *p.rows.lse.row<float>(at.batch, at.head, at.row) = sum == 0 ? -INFINITY : narrow<float>((max + log2(sum)) * kLn2);
+  }
+}
 
 class MlaReader;
 
@@ -25,10 +26,15 @@ struct MlaJob : UnitRows {
 
   const MlaParams& mla;
   MlaUnit geometry;
+  UnitChains lanes;
 
-  int tiles() const { return geometry.tiles(); }
-  int chains() const { return tiles() > 0 ? geometry.chains : 0; }
-  MlaWalk walk(int chain) const { return {{mla, geometry, chain}, mla, geometry}; }
+  int tiles() const { return geometry.keys.tiles() + geometry.keys_of(1).tiles(); }
+  int chains() const { return lanes.count; }
+  ChainWalk walk(int chain) const { return {geometry, lanes, chain}; }
+  void finish(int row, const SoftmaxRow& state) const {
+    UnitRows::finish(row, state);
+    write_statistics(mla, place(row), state.max, state.sum);
+  }
 };
 
 class MlaReader {
@@ -63,18 +69,20 @@ class MlaReader {
         block_.set_views(rows, [&](int r) { return p_.sparse ? tile.found : within_tile(seen_[r], tile.first_key); });
     if (keys.size() <= 0) return;
     const LatentView& cache = *tile.cache;
-    const int width = group_columns(cache), groups = p_.value_dim() / width;
+    const int width = group_columns(cache), groups = cache.content_columns / width;
     const Panel content{cache.content.dtype, tile.content.rows, keys, next_->content.rows};
     for (int g = 0; g < groups; ++g) block_.score_part(rows, content, {g * width, (g + 1) * width}, 0, tile.scales[g]);
-    if (has_rotary()) {
-      const Panel rotary{cache.rotary.dtype, tile.rotary.rows, keys, next_->rotary.rows};
-      block_.score_part(rows, rotary, {0, kRotaryColumns}, p_.value_dim(), tile.rotary_scales);
-    }
+    const Panel rotary{cache.rotary.dtype, tile.rotary.rows, keys, next_->rotary.rows};
+    if (has_rotary(cache))
+      block_.score_part(rows, rotary, {0, kRotaryColumns}, cache.content_columns, tile.rotary_scales);
     block_.update_softmax(rows, [&](int r, int key, const Vec& dots) __attribute__((always_inline)) {
       return if_less(splat(0), load(tile.skipped + key), splat(-INFINITY), dots * splat(row_scales_[r]));
     });
     for (int g = 0; g < groups; ++g) {
       block_.accumulate_values(rows, content, {g * width, (g + 1) * width}, cache.scales ? tile.scales + g : nullptr);
+    }
+    if (cache.content_columns < p_.value_dim()) {
+      block_.accumulate_values(rows, rotary, {0, kRotaryColumns}, nullptr, cache.content_columns);
     }
   }
 
@@ -88,9 +96,9 @@ class MlaReader {
     int first_key = 0;
   };
 
-  bool has_rotary() const { return p_.key_dim > p_.value_dim(); }
+  bool has_rotary(const LatentView& cache) const { return p_.key_dim > cache.content_columns; }
   int group_columns(const LatentView& cache) const {
-    return cache.scaling == LatentScales::kPerGroup ? kPackedScaleColumns : p_.value_dim();
+    return cache.scaling == LatentScales::kPerGroup ? cache.group_columns : cache.content_columns;
   }
 
   void locate_key(Tile& tile, int key, Place place) const {
@@ -103,10 +111,10 @@ class MlaReader {
       return stored ? cache.scale_of(part, place, column) : 1;
     };
     tile.content.rows[key] = row(cache.content);
-    for (int g = 0, column = 0; column < p_.value_dim(); ++g, column += group_columns(cache)) {
+    for (int g = 0, column = 0; column < cache.content_columns; ++g, column += group_columns(cache)) {
       tile.scales[g].of_key[key] = scale(cache.content, column);
     }
-    if (!has_rotary()) return;
+    if (!has_rotary(cache)) return;
     tile.rotary.rows[key] = row(cache.rotary);
     tile.rotary_scales.of_key[key] = scale(cache.rotary, 0);
   }
@@ -125,8 +133,13 @@ template <Isa isa>
 void launch(Backend<isa> backend, const MlaParams& p) {
   run_units(backend.context, p.rows, p.key_dim + p.value_dim(), [&](int index, int) {
     const MlaUnit unit = read_mla_unit(p, index);
-    return MlaJob{{p.rows, unit, 0}, p, unit};
+    return MlaJob{{p.rows, unit, 0}, p, unit, {p, unit}};
   });
+  if (!p.rows.row_offsets) return;
+  const UnownedRows unowned(p.rows);
+  for (int i = 0; i < unowned.count; ++i) {
+    for (int head = 0; head < p.rows.group; ++head) write_statistics(p, {0, head, unowned.row(i)}, -INFINITY, 0);
+  }
 }
 
 template void launch(Backend<kIsa>, const MlaParams&);

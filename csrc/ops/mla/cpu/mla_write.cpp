@@ -8,12 +8,12 @@ namespace {
 template <class T>
 void write_token(const MlaWriteParams& p, Place place, const T* content, const T* rotary) {
   const LatentView& cache = p.cache;
-  const int width = lesser(p.group_columns(), p.content_columns);  // the rest of a group is rotary columns
-  for (int first = 0; first < p.content_columns; first += width) {
+  const int width = lesser(p.group_columns(), cache.content_columns);  // the rest of a group is rotary columns
+  for (int first = 0; first < cache.content_columns; first += width) {
     if (cache.scaling != LatentScales::kShared) {
-      const float scale = token_scale_for(greater(largest_finite_magnitude(content + first, width),
-                                                  largest_finite_magnitude(rotary, p.group_columns() - width)));
-      std::memcpy(cache.scale_address(place, first), &scale, sizeof scale);
+      const float largest = greater(largest_finite_magnitude(content + first, width),
+                                    largest_finite_magnitude(rotary, p.group_columns() - width));
+      cache.store_scale_for(largest, place, first);
     }
     convert_row(cache.content.row(place) + first * cache.content.element_bytes(), cache.content.dtype, content + first,
                 width, cache.scale_of(cache.content, place, first));

@@ -13,6 +13,8 @@ SAMEBITS_DEVICE void load_by_boxes(RingFiller<S>& ring, const LatentMaps& maps, 
   const MlaParams& p = ring.p;
   const CacheView& cache = p.rows.cache;
   const KeyRange keys = item.unit.keys;
+  const bool guess = item.guess;
+  const int end = guess ? lesser(item.tiles.end, item.tiles.begin + kGuessedTiles) : item.tiles.end;
   const int sequence = item.unit.sequence.index, start = item.unit.sequence.start;
   // The units of a sequence run side by side, so unless they are many, a key is not needed again later.
   const uint64_t policy = read_policy(item.unit.sequence.rows * p.rows.group <= 8 * p.rows.launch.row_tile);
@@ -31,27 +33,23 @@ SAMEBITS_DEVICE void load_by_boxes(RingFiller<S>& ring, const LatentMaps& maps, 
 
   // A box of a contiguous cache may begin before slot 0, so the lookup is of its first visible key.
   int skipped;
-  const auto look_up = [&](const ItemWalk& walk) {
-    const int first = walk.tile * kKeyTile + box;
+  const auto look_up = [&](int tile) {
+    const int first = tile * kKeyTile + box;
     skipped = greater(keys.begin - first, 0);
-    return cache.look_up(sequence,
-                         !walk.done() && skipped < maps.box_keys && first < keys.end ? start + first + skipped : -1);
+    const bool wanted = tile < end && skipped < maps.box_keys && first + skipped < keys.end;
+    return cache.look_up(sequence, wanted ? start + first + skipped : -1);
   };
-  ItemWalk walk(p, item);
-  PendingPlace ahead = look_up(walk);
-  for (int step = 0; !walk.done() && !(item.guess && step == kGuessedTiles); ++step) {
+  PendingPlace ahead = look_up(item.tiles.begin);
+  for (int tile = item.tiles.begin; tile < end; ++tile) {
     Place place = cache.bounded(ahead);
     place.offset -= skipped;
-    walk.advance(p, item);
-    ahead = look_up(walk);
-    if (item.guess) {
+    ahead = look_up(tile + 1);
+    if (guess) {
       for_own_slabs(0, S::kValueSlabs + 1, [&](int, const CUtensorMap& map, int byte) {
         prefetch_box(map, byte, place.offset, 0, place.page);
       });
       continue;
     }
-    // A panel is a third of each key. Where memory is the limit, it is 4% quicker when asked for all three at once.
-    if (p.rows.launch.row_tile <= 2 * kWarpRows) ring.shared.ring.wait_until_empty(ring.last_panel(ring.cursor));
 #pragma unroll
     for (int panel = 0; panel < S::kPanels; ++panel) {
       ring.fill_panel([&](uint32_t target, MBarrier& filled) {

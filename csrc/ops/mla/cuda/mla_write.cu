@@ -26,8 +26,8 @@ __global__ void __launch_bounds__(kMaxLatentColumns) mla_write_kernel(const __gr
   __shared__ float warp_largest[kMaxLatentColumns / kWarp];
   const LatentView& cache = p.cache;
   const int batch = blockIdx.x / p.rows.rows, row = blockIdx.x % p.rows.rows;
-  const bool content = threadIdx.x < p.content_columns;
-  const int column = threadIdx.x - (content ? 0 : p.content_columns);
+  const bool content = threadIdx.x < cache.content_columns;
+  const int column = threadIdx.x - (content ? 0 : cache.content_columns);
   const LatentPart& part = content ? cache.content : cache.rotary;
   take_turn();
   const T value = (content ? p.rows.k : p.rows.v).row<T>(batch, 0, row)[column];
@@ -44,8 +44,8 @@ __global__ void __launch_bounds__(kMaxLatentColumns) mla_write_kernel(const __gr
     const int first = threadIdx.x / p.group_columns() * p.group_columns();
     float largest = 0;
     for (int i = 0; i < p.group_columns(); i += kWarp) largest = fmaxf(largest, warp_largest[(first + i) / kWarp]);
-    scale = token_scale_for(largest);
-    if (threadIdx.x == first) memcpy(cache.scale_address(place, first), &scale, sizeof scale);
+    scale = cache.scale_for(largest);
+    if (threadIdx.x == first) cache.store_scale_for(largest, place, first);
   }
   store_value(part, place, column, value, scale);
 }
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kMaxLatentColumns) mla_write_kernel(const __gr
 }  // namespace
 
 void launch(const Backend& backend, const MlaWriteParams& p) {
-  const Grid grid{int64_t{p.rows.batch} * p.rows.rows, p.content_columns + p.rotary_columns};
+  const Grid grid{int64_t{p.rows.batch} * p.rows.rows, p.cache.content_columns + p.rotary_columns};
   with_element(p.rows.dtype, [&](auto element) {
     launch_kernel<mla_write_kernel<decltype(element)>>("mla_write", backend, grid, p);
   });

@@ -1,76 +1,111 @@
-// Which items a block runs. Blocks stay for the whole call, so that one item's loads overlap the end of the last.
-//
-// The items are the whole units, and the chains of the split ones. Chains are numbered first chains first, so the units
-// of one sequence run side by side and share its keys through L2, and a chain's predecessor is always an earlier item.
+// Which items a block runs. Blocks stay for the whole call, so that one item's loads overlap the end of the last. No
+// block waits for another.
 #pragma once
 
-#include "ops/mla/cuda/shape.cuh"
+#include "ops/mla/cuda/split_plan.cuh"
 
 namespace samebits::cuda {
 
 // For one whole warp.
 class MlaScheduler {
  public:
-  SAMEBITS_DEVICE explicit MlaScheduler(const MlaParams& p)
-      : p_(p), index_(blockIdx.x), guessing_(kStartsEarly && p.launch.workspace.queue_bytes == 0) {}
+  SAMEBITS_DEVICE MlaScheduler(const MlaParams& p, GuessedPlan& guessed) : p_(p), guessed_(guessed) {}
 
-  // Passes over items that have no work. While the previous kernel ends the memory bus is idle, so the first item is
-  // handed out twice: as a guess, before the wait, and for good after it.
-  SAMEBITS_DEVICE MlaItem next() {
+  // Fills in the next item. While the previous kernel ends the memory bus is idle, so the first is a guess, from before
+  // the wait.
+  SAMEBITS_DEVICE void next(MlaItem& item) {
+#pragma unroll 1
     for (;;) {
-      MlaItem item{};
-      item.guess = guessing_;
-      guessing_ = false;
-      if (!item.guess) {
+      const bool guess = index_ < 0;
+      if (!guess) {
         wait_for_earlier_kernels();
-        let_next_kernel_start();  // only now, so that the fold kernel may read the lengths before its own wait
+        let_next_kernel_start();  // only now, so that the fold kernel may read the plan before its own wait
       }
-      const bool exists = take(item);
-      if (!item.guess) index_ += gridDim.x;
+      const bool exists = take(item, guess);
+      __syncwarp();
+      const bool has_rows = exists && item.unit.count > 0;
+      __syncwarp();
+      if (lane_id() == 0) item.guess = guess;
+      if (!exists && lane_id() == 0) item.unit.count = 0;
+      index_ = guess ? blockIdx.x : index_ + gridDim.x;
       // The vote tells the compiler that the warp leaves the loop as one, and so that the loaders never diverge.
-      const bool has_work = item.unit.count > 0 && item.first_chain < item.unit.chains;
-      if (__any_sync(kFullMask, exists ? has_work : !item.guess)) return item;
+      if (__any_sync(kFullMask, has_rows || (!exists && !guess))) return;
+      __syncwarp();
     }
   }
 
  private:
-  // The next item by number, whether it has work or not. Returns false if there is none.
-  SAMEBITS_DEVICE bool take(MlaItem& item) const {
-    const MlaWorkspace& space = p_.launch.workspace;
-    const int units = p_.rows.launch.units;
-    volatile MlaQueue* queue = space.queue_bytes > 0 ? space.queue() : nullptr;
-    int index = index_, whole = p_.rows.launch.schedule == AttentionSchedule::kSplit ? 0 : units, split_first = 0;
-    if (queue) {
-      // Only a running block takes an item, so one that waits for an earlier item's total never waits in vain.
-      if (lane_id() == 0) index = atomicAdd(&space.queue()->next, 1);
-      whole = queue->whole, split_first = queue->split_first;
-      index = __shfl_sync(kFullMask, index, 0);
-    }
-    const int split = units - whole, chains = split * p_.launch.max_chains;
-    if (index >= whole + chains) return false;
+  // Returns false if there are no more items.
+  SAMEBITS_DEVICE bool take(MlaItem& item, bool guess) {
+    const AttentionSchedule schedule = p_.rows.launch.schedule;
+    const int index = guess ? blockIdx.x : index_;
+    if (schedule == AttentionSchedule::kBalanced) return guess ? guess_from_jobs(item) : take_queued(item);
+    const bool may_be_planned = schedule == AttentionSchedule::kSplit && (index < planned_ || index < gridDim.x);
+    if (__any_sync(kFullMask, may_be_planned) && take_planned(item, index, guess)) return true;
+    // Whole units, the last first, since a causal sequence's last rows see the most keys.
+    const int planned_jobs = schedule == AttentionSchedule::kSplit ? kMaxSplitJobs : 0;
+    const int number = p_.rows.launch.units - 1 - (index - planned_);
+    if (p_.launch.jobs <= planned_jobs || number < 0) return false;
+    MlaUnit unit = read_mla_unit(p_, number);
+    if ((p_.sparse ? number / p_.rows.launch.units_per_sequence : unit.sequence.index) < planned_jobs) unit.count = 0;
+    if (lane_id() == 0) item = MlaItem::whole(p_, unit);
+    return true;
+  }
 
-    const int chain_index = split_first ? index : index - whole;
-    const bool is_chain = chain_index >= 0 && chain_index < chains;
-    const int slot = is_chain ? chain_index % split : 0;
-    const int place = is_chain ? whole + slot : split_first ? index - chains : index;
-    // A causal sequence's last rows see the most keys, so they go first.
-    item.unit = read_mla_unit(p_, queue ? queue->order[place] : units - 1 - place);
-    item.first_chain = is_chain ? chain_index / split : 0;
-    item.end_chain = is_chain ? item.first_chain + 1 : item.unit.chains;
-    if (queue && is_chain) item.turns = space.queue()->turns + slot * MlaQueue::kTurns;
-    if (!queue && is_chain) {
-      item.state = space.unit_state((units - 1 - place) * p_.launch.max_chains + item.first_chain);
-    } else if (space.block_states == 0) {
-      item.state = space.unit_state(place);
-    } else {
-      item.state = is_chain ? space.unit_state(slot) : space.block_state(blockIdx.x);
+  SAMEBITS_DEVICE bool take_planned(MlaItem& item, int index, bool guess) {
+    const CutJob job = SplitPlan::read_job(p_);
+    const bool has_guess = kStartsEarly && !guess && index < gridDim.x;
+    if (__any_sync(kFullMask, !has_guess || !is_same_job(job.rows, guessed_.jobs[lane_id()]))) {
+      guessed_.jobs[lane_id()] = job.rows;
+      const CutJob cut = SplitPlan(p_, job).job;
+      const int items = cut.units(p_) * cut.cut.parts(), end = warp_running_sum(items);
+      planned_ = __shfl_sync(kFullMask, end, kWarp - 1);
+      // After a branch here the compiler would take the loaders for divergent, and give them no uniform registers.
+      const bool owns = index >= end - items & index < end;
+      const MlaItem own = cut.item(p_, owns ? index - (end - items) : 0);
+      uint32_t words[sizeof own / 4];
+      memcpy(words, &own, sizeof own);
+#pragma unroll
+      for (int i = 0; i < sizeof own / 4; ++i)
+        store_shared_4_if(owns, shared_address(&guessed_.item) + 4 * i, words[i]);
+      __syncwarp();
+    }
+    if (index < planned_ && lane_id() < sizeof item / 4)
+      reinterpret_cast<int*>(&item)[lane_id()] = reinterpret_cast<const int*>(&guessed_.item)[lane_id()];
+    return __any_sync(kFullMask, index < planned_);
+  }
+
+  // A thread copies a word of the item.
+  SAMEBITS_DEVICE bool take_queued(MlaItem& item) const {
+    QueueHead& head = QueueHead::of(p_.rows);
+    int ticket = index_;
+    if (index_ >= gridDim.x) {
+      const int items = __ldcg(&head.counts.items);
+      ticket = uniform(lane_id() == 0 ? atomicAdd(&head.next_item, 1) : 0);
+      if (ticket >= items) return false;
+    }
+    if (lane_id() < sizeof item / 4) {
+      reinterpret_cast<int*>(&item)[lane_id()] =
+          __ldcg(reinterpret_cast<const int*>(MlaItem::queued(p_, ticket)) + lane_id());
     }
     return true;
   }
 
+  // The queue is not written yet, but some block will soon want the start of each of a job's first runs.
+  SAMEBITS_DEVICE bool guess_from_jobs(MlaItem& item) const {
+    if (p_.launch.jobs == 0) return false;
+    MlaItem job = MlaItem::whole(p_, read_mla_job(p_, blockIdx.x % p_.launch.jobs));
+    const MlaRuns runs = p_.launch.runs;
+    job.tiles.begin =
+        greater(job.tiles.begin, runs.first_tile(runs.run_of(job.tiles.begin) + blockIdx.x / p_.launch.jobs));
+    if (lane_id() == 0) item = job;
+    return job.tiles.size() > 0;
+  }
+
   const MlaParams& p_;
-  int index_;
-  bool guessing_;
+  GuessedPlan& guessed_;
+  int index_ = kStartsEarly ? -1 : static_cast<int>(blockIdx.x);
+  int planned_ = 0;  // items of the split schedule's plan
 };
 
 }  // namespace samebits::cuda

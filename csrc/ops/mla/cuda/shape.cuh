@@ -1,10 +1,10 @@
-// The tensor-core kernels' compile-time sizes, their shared memory, and the messages between their warps.
+// The tensor-core kernels' compile-time sizes and their shared memory.
 #pragma once
 
 #include "core/cuda/row_softmax.cuh"
 #include "core/cuda/staging.cuh"
 #include "core/cuda/tensor_copy.cuh"
-#include "ops/mla/geometry.h"
+#include "ops/mla/cuda/split_plan.cuh"
 
 namespace samebits::cuda {
 
@@ -13,9 +13,11 @@ namespace samebits::cuda {
 inline constexpr int kValueGroups = 2;
 inline constexpr int kSlabRowBytes = 2 * kSlabColumns;
 
-template <class T, int kValueColumns, bool kOnHopper>
+// `Messages` is what the score warps hand to the value warps.
+template <class T, int kValueColumns, bool kOnHopper, class Messages>
 struct MlaShape {
   using Element = T;
+  using Handoffs = Messages;
   static constexpr bool kWgmma = kOnHopper;
   static constexpr int kRowWarps = mla_row_warps(kWgmma);  // of each role, the loaders too
   static constexpr int kThreads = (2 + kValueGroups) * kRowWarps * kWarp;
@@ -28,41 +30,16 @@ struct MlaShape {
   }
 };
 
-// Chains of one unit, and where their result goes.
-struct MlaItem {
-  MlaUnit unit;  // no rows: the block has no more work
-  int first_chain, end_chain;
-  float* state;  // the running total; under the split schedule, the chain's own partial
-  int* turns;    // null unless other blocks add to the same total
-  bool guess;    // from lengths that may still change: only a hint for L2
-};
-
-// From a score warp to the two value warps that have its rows.
-struct alignas(16) Handoff {
-  enum Kind { kTile, kChainEnd, kStop };
-
-  uint4 weights[4][kWarp];  // TileWeights, by step and thread
-  // For each thread's two rows. After a tile: their rescaling factors. At a chain's end: maximum, sum, maximum, sum.
-  float4 rows[kWarp / 4];
-  Kind kind;
-  int chain;
-  bool folds, finishes;  // whether `state` holds earlier chains; whether the result is the output
-  int batch, first_row;  // in q
-  int first, count;      // the warp's packed rows
-  float* state;          // the warp's part
-  int* turn;             // the first group's, or null
-  RingBarriers<1> barriers;
-};
-
 // The queries follow this struct, slab by slab, and then the ring of keys.
 template <class S>
 struct alignas(1024) MlaShared {
-  Handoff handoffs[S::kRowWarps];
+  typename S::Handoffs handoffs;
   RingBarriers<kMaxRingPanels> ring;
   uint64_t found_keys[kMaxRingPanels];  // of a sparse tile, at its first panel's place
   RingBarriers<2> item_barriers;
   MBarrier cleaned;  // where the score warps meet after cleaning a tile
   MlaItem items[2];
+  GuessedPlan guessed;
 
   SAMEBITS_DEVICE static int query_slab_bytes(const MlaParams& p) { return p.rows.launch.row_tile * kSlabRowBytes; }
   SAMEBITS_DEVICE uint32_t queries() const { return shared_address(this + 1); }
@@ -74,9 +51,9 @@ struct alignas(1024) MlaShared {
   SAMEBITS_DEVICE void init() {
     constexpr int kRole = S::kRowWarps * kWarp;
     if (threadIdx.x < kMaxRingPanels) ring.init_stage(threadIdx.x, 2 * kRole, kValueGroups * kRole);
-    if (threadIdx.x < S::kRowWarps) handoffs[threadIdx.x].barriers.init_stage(0, kWarp, kValueGroups * kWarp);
-    if (threadIdx.x < 2) item_barriers.init_stage(threadIdx.x, kWarp, 2 * kRole);
-    if (threadIdx.x == 0) cleaned.init(kRole);
+    handoffs.init(threadIdx.x - kWarp);
+    if (const unsigned i = threadIdx.x - 2 * kWarp; i < 2) item_barriers.init_stage(i, kWarp, 2 * kRole);
+    if (threadIdx.x == 3 * kWarp) cleaned.init(kRole);
     fence_async_proxy();
     __syncthreads();
   }
@@ -99,32 +76,33 @@ SAMEBITS_DEVICE int ring_place(const MlaParams& p, int place, int panels) {
   return place + panels - (place + panels >= p.launch.ring_panels ? p.launch.ring_panels : 0);
 }
 
-// A warp's part of a stored state: a float4 for each thread and 8 columns, as the accumulators lie, so that every
-// access is 512 contiguous bytes. Then the rows' maxima and sums, which each value group keeps for itself.
-struct WarpState {
-  float4* data;
-  int columns;
+// A value warp's way through the ring.
+template <class S>
+class ValueSlabs {
+ public:
+  SAMEBITS_DEVICE ValueSlabs(const MlaParams& p, MlaShared<S>& shared, int group)
+      : p_(p), shared_(shared), group_(group) {}
 
-  SAMEBITS_DEVICE WarpState(float* part, int value_columns)
-      : data(reinterpret_cast<float4*>(part)), columns(value_columns) {}
-  SAMEBITS_DEVICE float4* values(int column) const { return data + column / 8 * kWarp + lane_id(); }
-  SAMEBITS_DEVICE float4* header(int group) const { return data + columns / 8 * kWarp + 8 * group + lane_id() / 4; }
-};
-
-SAMEBITS_DEVICE float4 empty_header() { return {-INFINITY, 0, -INFINITY, 0}; }
-
-// Joins the state of later keys to that of earlier ones, for a thread's two rows.
-struct TwoRowFold {
-  Fold upper, lower;
-
-  SAMEBITS_DEVICE TwoRowFold(float4 earlier_header, float4 later_header)
-      : upper(earlier_header.x, later_header.x), lower(earlier_header.z, later_header.z) {}
-  SAMEBITS_DEVICE float4 header(float4 earlier, float4 later) const {
-    return {upper.max, upper(earlier.y, later.y), lower.max, lower(earlier.w, later.w)};
+  // Of the group's slab `own` in the present tile.
+  SAMEBITS_DEVICE uint32_t address(int own) const {
+    const int slab = own * kValueGroups + group_, first = own * kValueGroups / kPanelSlabs;
+    const int panel = first + (slab >= (first + 1) * kPanelSlabs);
+    return shared_.panel(p_, ring_place(p_, place_, panel)) + (slab - panel * kPanelSlabs) * kLatentSlabBytes;
   }
-  SAMEBITS_DEVICE float4 values(float4 earlier, float4 later) const {
-    return {upper(earlier.x, later.x), upper(earlier.y, later.y), lower(earlier.z, later.z), lower(earlier.w, later.w)};
+  // Says that the slabs up to `own` have been read.
+  SAMEBITS_DEVICE void release(int own) const {
+#pragma unroll
+    for (int panel = 0; panel < S::kPanels; ++panel) {
+      if (own == S::last_own_slab(panel)) shared_.ring.emptied[ring_place(p_, place_, panel)].arrive_as_warp();
+    }
   }
+  SAMEBITS_DEVICE void next_tile() { place_ = ring_place(p_, place_, S::kPanels); }
+
+ private:
+  const MlaParams& p_;
+  MlaShared<S>& shared_;
+  const int group_;
+  int place_ = 0;
 };
 
 struct LatentMaps {

@@ -30,10 +30,19 @@ from samebits.check.shared import (
     write_sizes,
 )
 from samebits.check.spec import MOST, MOST_ROWS, Arguments, Call, Limit, OpSpec, Size
+from samebits.reference._mla import v4_pages, v4_tokens
 
 _MLA_SCALE = 192**-0.5
 _FORMATS = ["plain", "two caches", "float8", "token scales", "656 bytes"]
 _EXTRA = {"kv_cache": "extra_cache", "kv_scale": "extra_scale", "rope_cache": "extra_rope_cache"}
+
+
+def _v4_tokens(inputs: Inputs, pages: int, page_size: int) -> Tensor:
+    draw = partial(inputs.normal, pages, page_size)
+    exponents = inputs.integers(125, 129, pages, page_size, 8, dtype=torch.uint8)
+    return torch.cat(
+        [part.view(torch.uint8) for part in (draw(448, dtype=FLOAT8), draw(64, dtype=torch.bfloat16), exponents)], -1
+    )
 
 
 def _cache(inputs: Inputs, form: str, pages: int, page_size: int, columns: tuple[int, int] = (512, 64)) -> Arguments:
@@ -42,6 +51,10 @@ def _cache(inputs: Inputs, form: str, pages: int, page_size: int, columns: tuple
     if form == "656 bytes":
         parts = draw(512, dtype=FLOAT8), inputs.fractions(pages, page_size, 4) + 0.5, draw(64, dtype=torch.bfloat16)
         return {"kv_cache": torch.cat([part.view(torch.uint8) for part in parts], -1)}
+    if form == "584 bytes":  # with pages padded to a multiple of 576 bytes
+        stored = v4_pages(_v4_tokens(inputs, pages, page_size)).flatten(1)
+        padded = torch.nn.functional.pad(stored, (0, -page_size * 584 % 576), value=0xFF)
+        return {"kv_cache": padded[:, : page_size * 584].unflatten(1, (page_size, 584))}
     if form == "plain":
         return {"kv_cache": draw(content + rotary)}
     if form == "float8":
@@ -56,14 +69,19 @@ def _as_extra(arguments: Arguments) -> Arguments:
     return {_EXTRA.get(name, f"extra_{name}"): value for name, value in arguments.items()}
 
 
-def _mla_case(inputs: Inputs, batch: int, rows: int, heads: int, keys: int, topk: int | None = None) -> Case:
+def _mla_case(
+    inputs: Inputs, batch: int, rows: int, heads: int, keys: int, topk: int | None = None, v4: bool = False
+) -> Case:
+    """The clauses move whole tokens, so a `v4` cache is laid out in pages only for the call."""
+    head_dim = 512 if v4 else 576
+
     def ours(q: Tensor, cache: Tensor, positions: Tensor, picks: Tensor | None = None, **options: Any) -> Results:
         if picks is None:
             options["seq_lens"] = key_counts(positions, options.get("key_starts"))
         else:
             pages, offsets = locate(picks.flatten(1), cache.shape[1], options.pop("block_table", None))
             options["indices"] = (pages * cache.shape[1] + offsets).reshape(picks.shape)
-        return samebits.mla_attention(q, cache, scale=_MLA_SCALE, return_lse=True, **options)
+        return samebits.mla_attention(q, v4_pages(cache) if v4 else cache, scale=_MLA_SCALE, return_lse=True, **options)
 
     def theirs(q: Tensor, cache: Tensor, positions: Tensor, **options: Any) -> Results:
         """The heads go in as rows, or torch would copy the cache for each."""
@@ -77,15 +95,24 @@ def _mla_case(inputs: Inputs, batch: int, rows: int, heads: int, keys: int, topk
         choices: list[dict[str, Any]] = [{"schedule": name} for name in ("whole", "split", "balanced")]
         for options in [*choices, {"kernel": "mma"}]:
             plan = samebits.plan_mla_attention(
-                len(tensors["q"]), rows, heads, keys, dtype=inputs.dtype, topk=topk, device=inputs.device, **options
+                len(tensors["q"]),
+                rows,
+                heads,
+                keys,
+                head_dim=head_dim,
+                dtype=inputs.dtype,
+                cache_dtype=tensors["cache"].dtype,
+                topk=topk,
+                device=inputs.device,
+                **options,
             )
             found += [Setting(plan.workspace_bytes, options)] if plan.supported else []
         return found
 
     positions = inputs.positions(batch, rows, keys)
     tensors = {
-        "q": ("bhr-", inputs.normal(batch, heads, rows, 576)),
-        "cache": ("bs-", inputs.normal(batch, keys, 576)),
+        "q": ("bhr-", inputs.normal(batch, heads, rows, head_dim)),
+        "cache": ("bs-", _v4_tokens(inputs, batch, keys) if v4 else inputs.normal(batch, keys, 576)),
         "positions": ("br", positions),
         "out": ("bhr-", inputs.blank(batch, heads, rows, 512)),
     }
@@ -102,9 +129,11 @@ def _mla_attention_cases(inputs: Inputs) -> Iterator[Case]:
         yield _mla_case(inputs, 64, 3, 16, 2000)
         yield _mla_case(inputs, 2, 9, 128, 9000)
         yield _mla_case(inputs, 9, 4, 64, 3000, topk=1000)
+        yield _mla_case(inputs, 5, 2, 64, 3000, topk=1100, v4=True)
     else:
         yield _mla_case(inputs, 2, 3, 12, 600)
         yield _mla_case(inputs, 2, 2, 3, 200, topk=150)
+        yield _mla_case(inputs, 2, 2, 3, 200, topk=150, v4=True)
 
 
 def _attention_example(inputs: Inputs, size: Size) -> Arguments:
@@ -119,9 +148,14 @@ def _attention_example(inputs: Inputs, size: Size) -> Arguments:
 
 
 def _attention_in_full(inputs: Inputs) -> Iterator[Arguments]:
-    def common() -> Arguments:
+    def common(topk: int | None = None) -> Arguments:
+        plan = samebits.plan_mla_attention(2, 3, 4, 0, dtype=inputs.dtype, ragged=True, topk=topk, device=inputs.device)
         queries = {"q": inputs.normal(1, 4, 3, 576, dtype=FLOAT8), "q_scale": inputs.fractions(1, 3), "scale": 0.04}
-        return every_query_argument(inputs, 576, 512) | queries | {"lanes": 2}  # few lanes need little workspace
+        buffers = {
+            "max_logits": inputs.blank(1, 4, 3, dtype=torch.float32),
+            "workspace": inputs.blank(max(plan.workspace_bytes, 1 << 18), dtype=torch.uint8),
+        }
+        return every_query_argument(inputs, 576, 512) | queries | buffers
 
     def sparse() -> Arguments:
         lists = {"indices": [[[0, 9]] * 3], "index_counts": [1, 2], "index_positions": [[[0, 1]] * 3]}
@@ -129,7 +163,7 @@ def _attention_in_full(inputs: Inputs) -> Iterator[Arguments]:
 
     places = {"block_table": inputs.ints([[0, 1], [2, 3]]), "key_starts": inputs.ints([1, 0])}
     yield common() | _cache(inputs, "token scales", 4, 8) | places
-    yield common() | sparse() | _as_extra(sparse())
+    yield common(topk=2) | sparse() | _as_extra(sparse())
 
 
 def _attention_call(
@@ -141,16 +175,19 @@ def _attention_call(
     schedule: str | None = None,
     columns: tuple[int, int] = (512, 64),
     heads: int = 36,
-    lanes: int | None = 2,
+    extra: str = "plain",
 ) -> Call:
     """`features` holds any of the words that are looked for below."""
-    ragged, topk = "ragged" in features, 140 if "sparse" in features else None
+    ragged, long = "ragged" in features, "long" in features
+    topk = (1100 if long else 140) if "sparse" in features else None
     batch, rows = (1, 5) if ragged else (4, 2)
     q = inputs.normal(batch, heads, rows, sum(columns), dtype=FLOAT8 if "float8-q" in features else None)
-    arguments: Arguments = {"q": q, "scale": 0.07, "value_dim": columns[0], "lanes": lanes, "return_lse": True}
+    arguments: Arguments = {"q": q, "scale": 0.07, "value_dim": columns[0], "return_lse": True}
     arguments |= {"seq_lens": inputs.ints([330, 70, 66, 1]), "sinks": inputs.normal(heads)}
     if "float8-q" in features:
         arguments["q_scale"] = inputs.fractions(batch, heads, rows) + 0.5
+    if "statistics" in features:
+        arguments |= {"max_logits": inputs.blank(batch, heads, rows, dtype=torch.float32), "lse_omits_sink": True}
     if ragged:
         arguments["row_offsets"] = inputs.ints([0, 2, 3, 3, 5])
 
@@ -163,8 +200,12 @@ def _attention_call(
         }
 
     if topk:
-        arguments |= _cache(inputs, form, 4, 200, columns) | picks(800, topk, [140, 64, 135, 0])
-        arguments |= _as_extra(_cache(inputs, "plain", 3, 37, columns) | picks(111, 20, [20, 1, 0, 7]))
+        counts, extra_counts = ([1100, 256, 513, 0], [600, 0, 1, 257]) if long else ([140, 64, 135, 0], [20, 1, 0, 7])
+        arguments |= _cache(inputs, form, 4, 200, columns) | picks(800, topk, counts)
+        arguments |= _as_extra(_cache(inputs, extra, 3, 37, columns) | picks(111, extra_counts[0], extra_counts))
+    elif long:  # the rows stand on both sides of the keys at which the GPU's runs grow, and a few pages serve them all
+        arguments |= _cache(inputs, form, 11, 64, columns) | {"seq_lens": inputs.ints([17409, 2049, 16385, 2561])}
+        arguments["block_table"] = inputs.integers(0, 11, 4, 273, dtype=torch.int32)
     else:
         pages, page_size = 4, 335
         if "paged" in features:
@@ -175,7 +216,7 @@ def _attention_call(
 
     plan_for = partial(
         samebits.plan_mla_attention, 4, rows, heads, 0, head_dim=sum(columns), value_dim=columns[0],
-        dtype=inputs.dtype, ragged=ragged, topk=topk, lanes=lanes, device=facts,
+        dtype=inputs.dtype, ragged=ragged, topk=topk, device=facts,
     )  # fmt: skip
     ways: list[Arguments] = [{"kernel": kernel, "schedule": schedule}, {"schedule": schedule}, {}]
     way = next(way for way in ways if plan_for(**way).supported)
@@ -193,11 +234,19 @@ def _attention_calls(inputs: Inputs, facts: DeviceFacts) -> Iterator[Call]:
         heads = 20 if "sparse" in layout else 36
         yield call(next(formats[values]), layout, *way, (values, 64), heads if facts.sm else heads // 4)
     for kernel, schedule in ways if facts.sm and inputs.dtype == torch.bfloat16 else ():
-        # Enough lanes keep the row tile large, and 20 make more work items than there are blocks.
-        yield call("plain", "contiguous", kernel, schedule, (512, 0), 64, 5 if schedule == "split" else 20)
+        yield call("plain", "contiguous", kernel, schedule, (512, 0), 64)
     for heads, form in enumerate(_FORMATS, 1):
-        yield call(form, "sparse" if heads % 2 else "contiguous", heads=heads, lanes=None)
-    yield call("plain", "float8-q", columns=(256, 64), heads=37, lanes=None)
+        yield call(form, "sparse" if heads % 2 else "contiguous", heads=heads)
+    yield call("plain", "float8-q", columns=(256, 64), heads=37)
+
+    v4 = partial(call, columns=(512, 0), heads=20 if facts.sm else 3)
+    yield v4("584 bytes", "paged")
+    yield v4("584 bytes", "ragged paged statistics")
+    yield v4("584 bytes", "ragged sparse")
+    yield v4("plain", "sparse statistics", extra="584 bytes")
+    for way in ways if facts.sm else ways[:2]:
+        yield call("plain", "long", *way, heads=20 if facts.sm else 1)
+        yield v4("584 bytes", "long sparse", *way, extra="584 bytes")
 
 
 def _attention_limits(inputs: Inputs) -> Iterator[Limit]:
@@ -215,15 +264,22 @@ def _mla_write_cases(inputs: Inputs) -> Iterator[Case]:
         samebits.mla_write(**arguments)
         return stored_tokens(arguments, "kv_cache")
 
+    def in_v4_pages(kv_cache: Tensor, **arguments: Any) -> Results:
+        pages = v4_pages(kv_cache)
+        samebits.mla_write(pages, rotary=None, **arguments)
+        return stored_tokens(arguments | {"kv_cache": v4_tokens(pages)}, "kv_cache")
+
     batch, _, rows, capacity, _ = write_sizes(inputs)
-    for columns, dtype in ((576, inputs.dtype), (656, torch.uint8)):
+    for columns, dtype in ((576, inputs.dtype), (656, torch.uint8), (584, torch.uint8)):
         tensors = {
             "kv_cache": ("bs-", inputs.blank(batch, capacity, columns, dtype=dtype)),
             "content": ("br-", inputs.normal(batch, rows, 512)),
             "rotary": ("br-", inputs.normal(batch, rows, 64)),
             "positions": ("br", inputs.positions(batch, rows, capacity)),
         }
-        yield Case.of(ours, ["br-"], tensors, **WRITE_FIELDS)
+        if columns == 584:
+            del tensors["rotary"]
+        yield Case.of(in_v4_pages if columns == 584 else ours, ["br-"], tensors, **WRITE_FIELDS)
 
 
 def _write_example(inputs: Inputs, size: Size) -> Arguments:
@@ -247,6 +303,10 @@ def _write_calls(inputs: Inputs, _: DeviceFacts) -> Iterator[Call]:
         kind, (shape, place) = next(places)
         tokens = dict(zip(("content", "rotary"), values(*shape, 576).split(512, -1), strict=True))
         yield Call(f"{form}, {kind}", _cache(inputs, form, 12, 8) | tokens | place, wild=wild)
+    for wild, values in inputs.tame_and_wild():
+        for kind, (shape, place) in placements(inputs).items():
+            keys = {"content": values(*shape, 512), "rotary": None}
+            yield Call(f"584 bytes, {kind}", _cache(inputs, "584 bytes", 12, 8) | keys | place, wild=wild)
 
 
 def _write_limits(inputs: Inputs) -> Iterator[Limit]:
@@ -257,7 +317,7 @@ def _write_limits(inputs: Inputs) -> Iterator[Limit]:
 SPECS = [
     OpSpec(
         "mla_attention", _attention_calls, _mla_attention_cases, _attention_example, _attention_in_full,
-        _attention_limits, bad_options=BAD_QUERY_OPTIONS | {"kernel": ["fast", ""], "lanes": [0, -1, 257, 1 << 40]},
+        _attention_limits, bad_options=BAD_QUERY_OPTIONS | {"kernel": ["fast", ""]},
         steering=("q",),
     ),
     OpSpec("mla_write", _write_calls, _mla_write_cases, _write_example, _write_in_full, _write_limits),

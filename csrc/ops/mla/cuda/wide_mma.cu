@@ -1,5 +1,7 @@
-// MLA's portable kernel, from SM80 on: two warps of each role, and mma.sync. kernel.cuh has the map.
+// MLA's wide kernel for every GPU from SM80 on: two warps of each role, and mma.sync. kernel.cuh has the map.
 #include "ops/mla/cuda/kernel.cuh"
+#include "ops/mla/cuda/wide_scores.cuh"
+#include "ops/mla/cuda/wide_values.cuh"
 
 namespace samebits::cuda {
 namespace {
@@ -7,11 +9,6 @@ namespace {
 template <class S>
 struct MmaProducts {
   using T = typename S::Element;
-  static constexpr int kScoreRegisters = 0, kValueRegisters = 0,
-                       kLoaderRegisters = 0;  // 8 warps may each have the most
-
-  template <int>
-  SAMEBITS_DEVICE static void take_registers() {}
 
   SAMEBITS_DEVICE static void start_scores(TileScores& scores, const MlaParams& p, int warp, uint32_t queries,
                                            uint32_t keys, int slab) {
@@ -32,9 +29,8 @@ struct MmaProducts {
   }
   SAMEBITS_DEVICE static void finish_scores(TileScores&) {}
 
-  template <class SlabAddress, class Release>
   SAMEBITS_DEVICE static void accumulate(float (&values)[S::kOwnSlabs][32], const TileWeights& weights,
-                                         const MlaParams& p, int warp, SlabAddress slab, Release release) {
+                                         const MlaParams& p, int warp, const ValueSlabs<S>& slabs) {
 #pragma unroll
     for (int own = 0; own < S::kOwnSlabs; ++own) {
       if (has_rows(p, warp)) {
@@ -43,11 +39,11 @@ struct MmaProducts {
           const int step = i / 4, column = i % 4 * 16;
           uint32_t v[4];
           load_matrices_transposed(
-              v, slab(own) + swizzled<kSlabRowBytes>(16 * step + lane_id() % 16, column / 8 + lane_id() / 16));
+              v, slabs.address(own) + swizzled<kSlabRowBytes>(16 * step + lane_id() % 16, column / 8 + lane_id() / 16));
           multiply(values[own] + column / 2, weights[step], v);
         }
       }
-      release(own);
+      slabs.release(own);
     }
   }
 
@@ -63,8 +59,25 @@ struct MmaProducts {
   }
 };
 
+// 8 warps may each have the most registers.
+template <class S>
+struct Roles {
+  using Scores = WideScores<S, MmaProducts<S>>;
+  using Values = WideValues<S, MmaProducts<S>>;
+
+  SAMEBITS_DEVICE static void become_scorer() {}
+  SAMEBITS_DEVICE static void become_accumulator() {}
+  SAMEBITS_DEVICE static void become_loader() {}
+};
+
 }  // namespace
 
-void launch_mla_mma(const Backend& backend, const MlaParams& p) { launch_mla_kernel<false, MmaProducts>(backend, p); }
+void launch_mla_mma(const Backend& backend, const MlaParams& p) {
+  with_16_bits(p.rows.dtype, [&](auto element) {
+    using T = decltype(element);
+    p.value_dim() == 256 ? launch_mla_kernel<WideShape<T, 256, false>, Roles>(backend, p)
+                         : launch_mla_kernel<WideShape<T, 512, false>, Roles>(backend, p);
+  });
+}
 
 }  // namespace samebits::cuda

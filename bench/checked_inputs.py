@@ -12,7 +12,7 @@ from torch import Tensor
 
 from attention_peers import REFUSALS, first_line
 from drawn import AttentionCall
-from timing import input_sets, require_close
+from timing import captured, input_sets, require_close
 
 Run = Callable[[int], Tensor]
 """Takes the number of a set of inputs, and gives `[rows, Hq, D]` or `[B, n, Hq, D]`."""
@@ -154,11 +154,3 @@ def spans_us(steps: Iterable[Callable[[], object]]) -> list[float]:
 def launch_us(run: Callable[[int], object], sets: int) -> float:
     """The least of three calls with no graph. It is too high for a call that takes the GPU less than the host."""
     return min(spans_us(partial(run, index % sets) for index in range(3)))
-
-
-def captured(run: Callable[[int], object], calls: int, sets: int) -> torch.cuda.CUDAGraph:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for index in range(calls):
-            run(index % sets)
-    return graph

@@ -13,15 +13,20 @@ def input_sets(nbytes: int) -> int:
     return max(2, min(256, -(-300_000_000 // nbytes)))
 
 
+def captured(run: Callable[[int], object], calls: int, sets: int) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for index in range(calls):
+            run(index % sets)
+    return graph
+
+
 def graph_us(call: Callable[[int], object], sets: int, replays: int = 9) -> float:
     """Microseconds a call: the median replay of one CUDA graph that holds 8 or more calls over the input sets."""
     calls = max(sets, 8)
     call(0)
     torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for index in range(calls):
-            call(index % sets)
+    graph = captured(call, calls, sets)
     times = []
     for _ in range(replays + 2):
         start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

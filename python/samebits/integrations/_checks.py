@@ -15,6 +15,11 @@ def require(op: str, holds: bool, problem: str) -> None:
         raise CallError(f"{op}: {problem}")
 
 
+def require_vector(op: str, name: str, tensor: Tensor | None, count: int) -> None:
+    if tensor is not None and tensor.shape != (count,):
+        raise CallError(f"{op}: {name} needs shape [{count}], got {list(tensor.shape)}")
+
+
 def require_length(op: str, length: int, added: int, capacity: int, holder: str) -> None:
     if length < 0:
         raise CallError(f"{op}: cache_seqlens needs values of 0 or more, got {length}")
@@ -128,9 +133,8 @@ def checked_lengths(
         reach: how far back from its last key a sequence is read. Pages before that may have been freed.
         last: spares the check if it has passed the same arguments.
     """
-    for name, tensor in (("cache_seqlens", lens), ("cache_leftpad", leftpad)):
-        if tensor is not None and tensor.shape != (batch,):
-            raise CallError(f"{op}: {name} needs shape [{batch}], got {list(tensor.shape)}")
+    require_vector(op, "cache_seqlens", lens, batch)
+    require_vector(op, "cache_leftpad", leftpad, batch)
     arguments = op, holder, lens, added, pages, page_size, table, leftpad, reach
     if torch.compiler.is_compiling():
         checked: Tensor = _checked_at_run_time(*arguments)

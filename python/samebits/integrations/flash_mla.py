@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from samebits.integrations._checks import CallError, LastCheck, checked_lengths, require_table
+from samebits.integrations._checks import CallError, LastCheck, checked_lengths, require_table, require_vector
 from samebits.integrations._layout import heads_first, peers_lse
 from samebits.ops.mla import mla_attention
 
@@ -26,19 +26,15 @@ def _latents(name: str, cache: Tensor, is_fp8_kvcache: bool) -> Tensor:
 def _sinks(op: str, attn_sink: Tensor | None, heads: int) -> Tensor | None:
     if attn_sink is None:
         return None
-    if attn_sink.shape != (heads,):
-        raise CallError(f"{op}: attn_sink needs shape [{heads}], got {list(attn_sink.shape)}")
+    require_vector(op, "attn_sink", attn_sink, heads)
     if not attn_sink.is_floating_point():
         raise CallError(f"{op}: attn_sink needs a floating dtype, got {attn_sink.dtype}")
     return attn_sink.float().clamp(max=_LARGEST_SINK)
 
 
 def _require_lengths(op: str, name: str, lengths: Tensor | None, count: int) -> None:
-    if lengths is None:
-        return
-    if lengths.shape != (count,):
-        raise CallError(f"{op}: {name} needs shape [{count}], got {list(lengths.shape)}")
-    if lengths.dtype not in (torch.int32, torch.int64):
+    require_vector(op, name, lengths, count)
+    if lengths is not None and lengths.dtype not in (torch.int32, torch.int64):
         raise CallError(f"{op}: {name} needs dtype int32 or int64, got {lengths.dtype}")
 
 

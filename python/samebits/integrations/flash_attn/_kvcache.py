@@ -6,7 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.integrations._checks import CallError, checked_lengths, require, require_length, require_table
+from samebits.integrations._checks import (
+    CallError,
+    checked_lengths,
+    require,
+    require_length,
+    require_table,
+    require_vector,
+)
 from samebits.integrations._layout import dense_rows, heads_first
 from samebits.integrations.flash_attn._attend import attend
 from samebits.integrations.flash_attn._options import results, score_options
@@ -38,8 +45,7 @@ def _page_table(batch: int, block_table: Tensor | None, cache_batch_idx: Tensor 
         return "block_table", block_table
     if cache_batch_idx is None:
         return "k_cache", None
-    if cache_batch_idx.shape != (batch,):
-        raise CallError(f"{_OP}: cache_batch_idx needs shape [{batch}], got {list(cache_batch_idx.shape)}")
+    require_vector(_OP, "cache_batch_idx", cache_batch_idx, batch)
     return "cache_batch_idx", cache_batch_idx[:, None]  # each row of the caches is one page
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import samebits
 from harness import Case, Row
-from samebits.decoder.passes import PassRunner, Segment
+from samebits.models.blocks import PassInputs
 from timing import interleaved_ms, require_close
 
 SMALL_MODEL, LARGER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -20,6 +20,21 @@ PASSES = {"step": (128, 1), "prefill": (0, 512)}  # the tokens in the cache, and
 
 LastLogits = Callable[[int, Sequence[int]], Tensor]
 """Runs tokens after as many as the first argument says, which an earlier call has cached."""
+
+
+def passes_of(decoder: samebits.Decoder, capacity: int) -> Callable[[int, Sequence[int], int], Tensor]:
+    """Runs tokens after as many as the first argument says, and gives the logits of as many as the last one says."""
+    model = decoder._model
+    cache = model.new_cache(1, capacity)
+
+    def run(start: int, tokens: Sequence[int], logit_rows: int) -> Tensor:
+        rows = len(tokens)
+        positions, wanted = torch.arange(start, start + rows), torch.arange(rows - logit_rows, rows)
+        offsets, lengths = torch.tensor([0, rows]), torch.tensor([start + rows])
+        inputs = PassInputs(torch.tensor(tokens), positions, positions, offsets, lengths, wanted=wanted)
+        return model.head(model.forward(inputs, cache))
+
+    return run
 
 
 def model_times(arguments: argparse.Namespace) -> dict[str, float]:
@@ -32,8 +47,8 @@ def model_times(arguments: argparse.Namespace) -> dict[str, float]:
         theirs = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
         decoder = samebits.Decoder.from_pretrained(source, "cpu", dtype)
         cache = theirs(torch.tensor([prompt])).past_key_values
-        runner = PassRunner(decoder._model, 1, len(prompt) + 5, 5)
-        runner.prefill([prompt])
+        ours = passes_of(decoder, len(prompt) + 5)
+        ours(0, prompt, 0)
 
         def their_step(_: int) -> int:
             token = int(theirs(torch.tensor([[7]]), past_key_values=cache).logits[0, -1].argmax())
@@ -41,7 +56,7 @@ def model_times(arguments: argparse.Namespace) -> dict[str, float]:
             return token
 
         def our_pass(rows: int) -> Callable[[int], object]:
-            return lambda _: samebits.select(runner.run([Segment(len(prompt), [7] * rows, rows)])).first.tolist()
+            return lambda _: samebits.select(ours(len(prompt), [7] * rows, rows)).first.tolist()
 
         weights = torch.ones(sum(parameter.nbytes for parameter in theirs.parameters()) // 4)
         calls[f"{name} transformers"], calls[f"{name} read"] = their_step, lambda _: weights.sum()
@@ -70,7 +85,7 @@ def load_engines(source: str, capacity: int) -> dict[str, LastLogits]:
 
     from llama_cpp_peer import LlamaCpp, write_gguf
 
-    runner = PassRunner(samebits.Decoder.from_pretrained(source, "cpu", torch.bfloat16)._model, 1, capacity, 1)
+    ours = passes_of(samebits.Decoder.from_pretrained(source, "cpu", torch.bfloat16), capacity)
     theirs, their_cache = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16), DynamicCache()
 
     def transformers(start: int, tokens: Sequence[int]) -> Tensor:
@@ -81,7 +96,7 @@ def load_engines(source: str, capacity: int) -> dict[str, LastLogits]:
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(theirs, path := Path(folder) / "model.gguf")
         return {
-            "ours": lambda start, tokens: runner.run([Segment(start, tokens, 1)])[0],
+            "ours": lambda start, tokens: ours(start, tokens, 1)[0],
             "transformers": transformers,
             "llama_cpp": LlamaCpp(path, capacity, flash_attention=False).last_logits,
             "llama_cpp_flash": LlamaCpp(path, capacity, flash_attention=True).last_logits,

@@ -17,7 +17,8 @@ from torch import Tensor
 import samebits
 from generate_peer import compiled_step
 from harness import Benchmark, Case, Row
-from samebits.models.transformer import PassInputs, Transformer
+from samebits.models.blocks import PassInputs
+from samebits.models.transformer import Transformer
 from timing import graph_us, machine, require_close
 
 VOCAB, KEYS, PREFILL = 128256, 1024, 2048
@@ -60,6 +61,7 @@ def forward_pass(model: Transformer, tokens: Tensor, cache: Tensor) -> Callable[
     positions, sequences = torch.arange(KEYS - rows, KEYS).expand(batch, rows), torch.arange(batch + 1)
     slots, lengths = positions + KEYS * sequences[:-1, None], torch.full((batch,), KEYS)
     inputs = PassInputs(tokens.flatten(), positions.flatten(), slots.flatten(), rows * sequences, lengths)
+    inputs = inputs._replace(row_offsets=None) if rows == 1 else inputs
     logits = cache.new_empty(batch * rows, VOCAB)
     return lambda: model.head(model.forward(inputs, cache), logits)
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from samebits.models.blocks import Projections
 from samebits.models.transformer import Transformer
-from samebits.models.weights import Projections
 
 
 def _layer(
@@ -43,23 +43,30 @@ def _joined(parts: Projections) -> Tensor:
 
 def compiled_step(model: Transformer, tokens: Tensor, cache: Tensor) -> Callable[[], Tensor]:
     """A call that gives the logits of `tokens [batch]`, which are at the last position of a full cache."""
-    weights, eps = model.weights, model.config.norm_eps
+    eps, inv_freq = model.config.norm_eps, model.inv_freqs[0]
     torch._inductor.config.compile_threads = 1  # a pool of workers would still be busy while later cases are timed
     layer = torch.compile(_layer, fullgraph=True, dynamic=False)
     layers = [
-        [w.attention_norm, _joined(w.qkv), w.attention_out.weight, w.mlp_norm, _joined(w.gate_up), w.down.weight]
-        for w in weights.layers
+        [
+            w.attention_norm,
+            _joined(w.attention.qkv),
+            w.attention.out.weight,
+            w.mlp_norm,
+            _joined(w.mlp.gate_up),
+            w.mlp.down.weight,
+        ]
+        for w in model.layers
     ]
     caches = [[side.clone() for side in pair] for pair in cache]
     position = torch.tensor([cache.shape[-2] - 1])
-    at = [position, (position * weights.inv_freq).cos(), (position * weights.inv_freq).sin()]
-    zeros = weights.embedding.new_zeros(len(tokens), weights.embedding.shape[1])
+    at = [position, (position * inv_freq).cos(), (position * inv_freq).sin()]
+    zeros = model.embedding.new_zeros(len(tokens), model.embedding.shape[1])
 
     def step() -> Tensor:
-        update, residual = functional.embedding(tokens, weights.embedding), zeros
+        update, residual = functional.embedding(tokens, model.embedding), zeros
         for layer_weights, layer_cache in zip(layers, caches, strict=True):
             update, residual = layer(update, residual, layer_weights, layer_cache, at, eps)
-        hidden = functional.rms_norm(residual + update, weights.final_norm.shape, weights.final_norm, eps)
-        return functional.linear(hidden, weights.head.weight)
+        hidden = functional.rms_norm(residual + update, model.final_norm.shape, model.final_norm, eps)
+        return functional.linear(hidden, model.lm_head)
 
     return step

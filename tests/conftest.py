@@ -3,6 +3,7 @@ import torch
 
 import samebits
 from samebits.check.specs import ALL_SPECS, FAMILIES, PUBLIC_SPECS
+from samebits.decoder import drafters, engine, graphs, rounds
 from support import NO_GPU
 
 
@@ -11,6 +12,15 @@ def device(request):
     """Runs the test on each backend. Tensors made without a device land on it."""
     with torch.device(request.param):
         yield torch.device(request.param)
+
+
+@pytest.fixture(params=["cpu", "queued cpu", "cuda"])
+def engine_device(request, monkeypatch):
+    """For the decoder. The CPU also runs as a GPU does: with padded rows, and a round ahead of the host."""
+    if request.param == "queued cpu":
+        for module in (drafters, engine, graphs, rounds):
+            monkeypatch.setattr(module, "is_queued", lambda _: True)
+    return request.getfixturevalue("cuda") if request.param == "cuda" else torch.device("cpu")
 
 
 @pytest.fixture
@@ -60,7 +70,7 @@ def pytest_collection_modifyitems(config, items):
     if family := config.getoption("family"):
         items[:] = [item for item in items if _belongs_to(family, item)]
     for item in items:
-        if "cuda" in item.fixturenames or _parameters(item).get("device") == "cuda":
+        if "cuda" in item.fixturenames or "cuda" in map(_parameters(item).get, ("device", "engine_device")):
             item.add_marker(pytest.mark.gpu)
             item.add_marker(pytest.mark.skipif(bool(NO_GPU), reason=NO_GPU))
 

@@ -1,5 +1,6 @@
 """Small random transformers models of each family, and the name of the real one."""
 
+import copy
 import os
 from itertools import pairwise
 
@@ -14,6 +15,22 @@ VOCAB, CONTEXT = 97, 1024
 
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 _YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
+_LONG = {
+    "rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5], "long_factor": [4.0] * 6,
+}  # fmt: skip
+_PHI3_CODE = {"AutoModelForCausalLM": "microsoft/Phi-3-mini-4k-instruct--modeling_phi3.Phi3ForCausalLM"}
+_GEMMA3 = {
+    "head_dim": 32,
+    "query_pre_attn_scalar": 50,
+    "sliding_window": 11,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+        "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+    },
+}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 28}
 FAMILIES = {
     "llama": ("llama", {}),
     "llama3 tied": (
@@ -34,6 +51,13 @@ FAMILIES = {
     "qwen3": ("qwen3", {"head_dim": 32}),
     "mistral": ("mistral", {"sliding_window": None, "head_dim": 24}),
     "mistral window": ("mistral", {"sliding_window": 20}),
+    "gemma3": ("gemma3_text", _GEMMA3),
+    "gemma3 vision": ("gemma3", _GEMMA3),
+    "phi3": ("phi3", {"pad_token_id": None, "sliding_window": 50, "auto_map": _PHI3_CODE}),
+    "phi3 longrope": (
+        "phi3",
+        {"pad_token_id": None, "original_max_position_embeddings": 512, "rope_parameters": _LONG},
+    ),
 }
 
 
@@ -42,7 +66,10 @@ def tiny_model(family="llama", **changes):
     model_type, settings = FAMILIES.get(family, (family, {}))
     sizes = {"hidden_size": 96, "intermediate_size": 136, "num_attention_heads": 6, "num_key_value_heads": 2}
     common = {"vocab_size": VOCAB, "max_position_embeddings": CONTEXT, "num_hidden_layers": 2, "eos_token_id": None}
-    config = transformers.AutoConfig.for_model(model_type, **{**sizes, **common, **settings, **changes})
+    settings = copy.deepcopy({**sizes, **common, **settings, **changes})
+    if model_type == "gemma3":
+        settings = {"text_config": settings, "vision_config": _VISION, "mm_tokens_per_image": 4}
+    config = transformers.AutoConfig.for_model(model_type, **settings)
     with torch.device("cpu"), torch.no_grad():
         model = transformers.AutoModelForCausalLM.from_config(config).eval()
         for name, parameter in model.named_parameters():

@@ -5,29 +5,44 @@
 namespace samebits::binding {
 namespace {
 
-void look_up(TorchTensor drafts, TorchTensor texts, TorchTensor lengths, TorchTensor limits) {
-  rounds::look_up(TorchContext(texts), view(drafts), {view(texts), view(lengths), view(limits)});
+void look_up(TorchTensor drafts, TorchTensor texts, TorchTensor lengths, TorchTensor limits, TorchTensor entries) {
+  rounds::look_up(TorchContext(texts), view(drafts), {view(texts), view(lengths), view(limits)}, view(entries));
 }
 SAMEBITS_TORCH_OP_IN(_samebits_rounds, look_up,
-                     "(Tensor(a!) drafts, Tensor texts, Tensor lengths, Tensor limits) -> ()")
+                     "(Tensor(a!) drafts, Tensor texts, Tensor lengths, Tensor limits, Tensor entries) -> ()")
 
-void pack(TorchTensor rows, TorchTensor row_seeds, TorchTensor row_offsets, TorchTensor seq_lens, TorchTensor texts,
-          TorchTensor lengths, TorchTensor limits, TorchTensor drafts, TorchTensor seeds) {
-  rounds::pack(TorchContext(texts), view(rows), view(row_seeds), view(row_offsets), view(seq_lens),
-               {view(texts), view(lengths), view(limits)}, view(drafts), view(seeds));
+void pack(TorchTensor rows, TorchTensor draws, TorchTensor row_settings, TorchTensor block_table,
+          TorchTensor row_offsets, TorchTensor logit_offsets, TorchTensor seq_lens, TorchTensor texts,
+          TorchTensor lengths, TorchTensor limits, TorchTensor entries, TorchTensor drafts, TorchTensor pages,
+          TorchTensor settings, int64_t page_size, bool for_drafter) {
+  const rounds::PackedTensors out{view(rows),        view(draws),         view(row_settings), view(block_table),
+                                  view(row_offsets), view(logit_offsets), view(seq_lens)};
+  rounds::pack(TorchContext(texts), out, {view(texts), view(lengths), view(limits)}, view(entries), view(drafts),
+               view(pages), view(settings), page_size, for_drafter);
 }
 SAMEBITS_TORCH_OP_IN(_samebits_rounds, pack,
-                     "(Tensor(a!) rows, Tensor(b!) row_seeds, Tensor(c!) row_offsets, Tensor(d!) seq_lens, "
-                     "Tensor texts, Tensor lengths, Tensor limits, Tensor drafts, Tensor seeds) -> ()")
+                     "(Tensor(a!) rows, Tensor(b!) draws, Tensor(c!) row_settings, Tensor(d!) block_table, "
+                     "Tensor(e!) row_offsets, Tensor(f!) logit_offsets, Tensor(g!) seq_lens, Tensor(h!) texts, "
+                     "Tensor lengths, Tensor limits, Tensor entries, Tensor drafts, Tensor pages, Tensor settings, "
+                     "int page_size, bool for_drafter) -> ()")
 
-void accept(TorchTensor counts, TorchTensor texts, TorchTensor lengths, TorchTensor limits, TorchTensor tokens,
-            TorchTensor picks, TorchTensor row_offsets, TorchTensor is_end) {
-  rounds::accept(TorchContext(texts), view(counts), {view(texts), view(lengths), view(limits)}, view(tokens),
-                 view(picks), view(row_offsets), view(is_end));
+void penalize(TorchTensor out, TorchTensor logits, TorchTensor texts, TorchTensor lengths, TorchTensor limits,
+              TorchTensor draws, TorchTensor penalties, TorchTensor prompt_lengths) {
+  rounds::penalize(TorchContext(logits), view(out), view(logits), {view(texts), view(lengths), view(limits)},
+                   view(draws), view(penalties), view(prompt_lengths));
+}
+SAMEBITS_TORCH_OP_IN(_samebits_rounds, penalize,
+                     "(Tensor(a!) out, Tensor logits, Tensor texts, Tensor lengths, Tensor limits, Tensor draws, "
+                     "Tensor penalties, Tensor prompt_lengths) -> ()")
+
+void accept(TorchTensor counts, TorchTensor texts, TorchTensor lengths, TorchTensor limits, TorchTensor entries,
+            TorchTensor picks, TorchTensor logit_offsets) {
+  rounds::accept(TorchContext(texts), view(counts), {view(texts), view(lengths), view(limits)}, view(entries),
+                 view(picks), view(logit_offsets));
 }
 SAMEBITS_TORCH_OP_IN(_samebits_rounds, accept,
-                     "(Tensor(a!) counts, Tensor(b!) texts, Tensor(c!) lengths, Tensor(d!) limits, "
-                     "Tensor tokens, Tensor picks, Tensor row_offsets, Tensor is_end) -> ()")
+                     "(Tensor(a!) counts, Tensor(b!) texts, Tensor(c!) lengths, Tensor limits, Tensor entries, "
+                     "Tensor picks, Tensor logit_offsets) -> ()")
 
 }  // namespace
 }  // namespace samebits::binding

@@ -1,14 +1,14 @@
-// torch.ops.samebits.embed, rmsnorm, add_rmsnorm, gated_silu and rope.
+// torch.ops.samebits.embed, rmsnorm, add_rmsnorm, gated_silu, gated_gelu and rope.
 #include "binding/torch_bridge.h"
 #include "samebits/rows.h"
 
 namespace samebits::binding {
 namespace {
 
-void embed(TorchTensor out, TorchTensor table, TorchTensor ids) {
-  samebits::embed(TorchContext(table), view(out), view(table), view(ids));
+void embed(TorchTensor out, TorchTensor table, TorchTensor ids, double scale) {
+  samebits::embed(TorchContext(table), view(out), view(table), view(ids), scale);
 }
-SAMEBITS_TORCH_OP(embed, "(Tensor(a!) out, Tensor table, Tensor ids) -> ()")
+SAMEBITS_TORCH_OP(embed, "(Tensor(a!) out, Tensor table, Tensor ids, float scale=1.0) -> ()")
 
 void rmsnorm(TorchTensor out, TorchTensor x, TorchTensor weight, double eps, double weight_offset) {
   samebits::rmsnorm(TorchContext(x), view(out), view(x), view(weight), eps, weight_offset);
@@ -27,6 +27,11 @@ void gated_silu(TorchTensor out, TorchTensor gate, TorchTensor up) {
   samebits::gated_silu(TorchContext(gate), view(out), view(gate), view(up));
 }
 SAMEBITS_TORCH_OP(gated_silu, "(Tensor(a!) out, Tensor gate, Tensor up) -> ()")
+
+void gated_gelu(TorchTensor out, TorchTensor gate, TorchTensor up) {
+  samebits::gated_gelu(TorchContext(gate), view(out), view(gate), view(up));
+}
+SAMEBITS_TORCH_OP(gated_gelu, "(Tensor(a!) out, Tensor gate, Tensor up) -> ()")
 
 void rope(TorchTensor out, TorchTensor x, TorchTensor positions, TorchTensor inv_freq, bool interleaved,
           double attention_factor) {

@@ -1,4 +1,5 @@
-// torch.ops.samebits.select, sample and log_probs. A `row_` tensor takes the place of the option of that name.
+// torch.ops.samebits.select, sample, log_probs and top_tokens. A `row_` tensor takes the place of the option of that
+// name.
 #include "binding/torch_bridge.h"
 #include "samebits/sampling.h"
 
@@ -35,6 +36,11 @@ void log_probs(TorchTensor out, TorchTensor logits, TorchTensor ids, double temp
 SAMEBITS_TORCH_OP(log_probs,
                   "(Tensor(a!) out, Tensor logits, Tensor ids, float temperature=1.0, "
                   "Tensor? row_temperature=None) -> ()")
+
+void top_tokens(TorchTensor out, TorchTensor logits) {
+  samebits::top_tokens(TorchContext(logits), view(out), view(logits));
+}
+SAMEBITS_TORCH_OP(top_tokens, "(Tensor(a!) out, Tensor logits) -> ()")
 
 }  // namespace
 }  // namespace samebits::binding

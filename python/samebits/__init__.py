@@ -4,7 +4,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from samebits import reference
 from samebits._host import ORDER_VERSION, AttentionPlan, CandidateHeadBucket, CandidateHeadPlan, DeviceFacts, LinearPlan
-from samebits.decoder import Decoder, Drafter, Generation
+from samebits.decoder import Decoder, Drafter, Generation, GenerationError, Stream
 from samebits.factors import CandidateHead, Factors, Recall, factorize, fit_factors, measure_recall
 from samebits.ops.attention import attention, merge_attention, plan_attention
 from samebits.ops.cache import kv_accept, kv_write, rope_kv_write
@@ -15,8 +15,8 @@ from samebits.ops.mla import mla_attention, mla_write, plan_mla_attention
 from samebits.ops.quantize import quantize
 from samebits.ops.quantized_up import quantize_up
 from samebits.ops.quantized_weight import QuantizedWeight
-from samebits.ops.rows import add_rmsnorm, embed, gated_silu, rmsnorm, rope
-from samebits.ops.sampling import RowPick, log_probs, sample, select
+from samebits.ops.rows import add_rmsnorm, embed, gated_gelu, gated_silu, rmsnorm, rope
+from samebits.ops.sampling import RowPick, log_probs, sample, select, top_tokens
 
 try:
     __version__ = version("samebits")
@@ -34,10 +34,12 @@ __all__ = [
     "Drafter",
     "Factors",
     "Generation",
+    "GenerationError",
     "LinearPlan",
     "QuantizedWeight",
     "Recall",
     "RowPick",
+    "Stream",
     "add_rmsnorm",
     "attention",
     "built_architectures",
@@ -48,6 +50,7 @@ __all__ = [
     "embed",
     "factorize",
     "fit_factors",
+    "gated_gelu",
     "gated_silu",
     "kv_accept",
     "kv_write",
@@ -71,4 +74,5 @@ __all__ = [
     "rope_kv_write",
     "sample",
     "select",
+    "top_tokens",
 ]

@@ -1,11 +1,19 @@
 """The one place where the bytes of a file become text."""
 
+import io
 import os
 from pathlib import Path
 
 from samebits._extras import import_extra
 
 FileName = str | os.PathLike[str]
+
+
+def numbered_lines(text: str) -> list[tuple[int, str]]:
+    """Those that are not blank. `str.splitlines` would also break at characters that a JSON string may hold."""
+    # Files that were joined keep their byte order marks.
+    lines = (line.lstrip("\N{ZERO WIDTH NO-BREAK SPACE}").strip() for line in io.StringIO(text, None))
+    return [(number, line) for number, line in enumerate(lines, 1) if line]
 
 
 def read_bytes(path: FileName) -> bytes:

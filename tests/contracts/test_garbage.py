@@ -74,7 +74,7 @@ def check_call(device, spec, call):
     for argument, tensor in tensors.items():
         # A write that is sent to a real page may spoil another sequence.
         far = argument in ("slots", "block_table") and "attention" not in spec.name
-        narrow = torch.rand(()) < 0.5 and tensor.double().abs().max() < 2**31
+        narrow = torch.rand(()) < 0.5 and (tensor.double().abs() < 2**31).all()
         spoiled = garbage_like(spec, tensor, torch.int32 if narrow else torch.int64, far)
         if len(tensor) == 1 or argument in call.across_sequences:
             run({argument: spoiled})

@@ -109,13 +109,26 @@ def test_samebits_commands_parse(arguments):
 
 @pytest.mark.real_model
 def test_the_readmes_demo_is_answered_and_gains_from_drafts(device, capsys):
-    [demo] = (words for words in commands("samebits", ["README.md"]) if words[0] == "generate")
+    [demo] = (words for words in commands("samebits", ["README.md"]) if "--check" in words)
     assert f'"{demo[-1]}"' in text_of("Makefile")
     assert main(["generate", REAL_MODEL, *demo[2:], "--device", device.type]) == 0
     text, _, check, figures = capsys.readouterr().out.splitlines()
     assert text.startswith("There are eight planets in the solar system: Mercury, Venus,")
     assert check.startswith("check passed")
     assert float(re.search(r"([\d.]+) tokens per pass", figures)[1]) > 2.5
+
+
+@pytest.mark.real_model
+def test_the_readmes_run_prints_what_it_shows(tmp_path, monkeypatch, capsys):
+    [block] = blocks_of("README.md", "console")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    for line in block.code.splitlines():
+        if line.startswith("$ "):
+            assert main(shlex.split(line.replace("HuggingFaceTB/SmolLM2-135M-Instruct", REAL_MODEL))[2:]) == 0
+            printed = capsys.readouterr().out
+        else:
+            assert line in printed
 
 
 def mentions(pattern):

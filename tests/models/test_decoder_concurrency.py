@@ -171,7 +171,7 @@ def test_graphs_keep_their_memory_while_they_live_and_no_longer(cuda, new_decode
     want = sampled(new_decoder(cuda), prompt)
     before, decoder, marks = reserved(), new_decoder(cuda), []
     for _ in range(3):
-        for batch in (1, 3):  # each makes the cache and the graphs anew
+        for batch in (1, 3):
             decoder.generate([prompt] * batch, 3)
         sampled(decoder, prompt)
         marks.append(torch.cuda.memory_reserved())

@@ -36,9 +36,9 @@ def test_the_bits_are_those_of_the_dequantised_model(device, form, family, sizes
     model = tiny_model(family, **sizes).to(dtype)
     model.save_pretrained(tmp_path)
     decoder, ids = Decoder.from_pretrained(tmp_path, device, quantize=form), random_ids(40)
-    layer = decoder._model.weights.layers[0]
-    assert [part.weight.format for part in (*layer.qkv, *layer.gate_up)] == [form] * (2 if sizes else 5)
-    assert isinstance(layer.down.weight, QuantizedWeight)
+    layer = decoder._model.layers[0]
+    assert [part.weight.format for part in (*layer.attention.qkv, *layer.mlp.gate_up)] == [form] * (2 if sizes else 5)
+    assert isinstance(layer.mlp.down.weight, QuantizedWeight)
     want = dequantized(model, form, device).logits(ids)
     for rows in (1, 7, None):
         assert_same_bits(decoder.logits(ids, rows), want)

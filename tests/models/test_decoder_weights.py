@@ -218,14 +218,14 @@ def test_a_loaded_model_does_not_follow_its_file(tmp_path):
 
 def test_loading_frees_each_tensor_once_it_is_copied(tmp_path, monkeypatch):
     tiny_model().save_pretrained(tmp_path)
-    take, storages, held = weights._TensorSource.take, [], []
+    take, storages, held = weights.TensorSource.take, [], []
 
     def watched(self, *names):
         held.append(sum(storage() is not None for storage in storages))
-        storages.extend(weakref.ref(self._state[name].untyped_storage()) for name in names)
+        storages.extend(weakref.ref(self.state[self.prefix + name].untyped_storage()) for name in names)
         return take(self, *names)
 
-    monkeypatch.setattr(weights._TensorSource, "take", watched)
+    monkeypatch.setattr(weights.TensorSource, "take", watched)
     Decoder.from_pretrained(tmp_path, "cpu", torch.bfloat16)
     assert set(held) == {0}
 

@@ -10,8 +10,11 @@ import torch
 
 import samebits
 from samebits import CandidateHead, Decoder
-from samebits.decoder import capture, generate, graphs, rounds
-from samebits.decoder.state import round_ops
+from samebits.decoder import capture
+from samebits.decoder.requests import Task
+from samebits.decoder.scheduler import Plan
+from samebits.decoder.settings import Settings
+from samebits.decoder.state import DeviceState, round_ops
 from samebits.models.seeds import sampling_key
 from support import NAN, assert_same_bits, ints
 from tiny_models import VOCAB, factors_of, random_ids, sentencepiece_tokenizer, tiny_model, trace
@@ -19,13 +22,9 @@ from tiny_models import VOCAB, factors_of, random_ids, sentencepiece_tokenizer, 
 SETTINGS = [{}, {"temperature": 0.7, "top_k": 20, "top_p": 0.9}, {"temperature": 1.0}]
 
 
-@pytest.fixture(params=["cpu", "queued cpu", "cuda"])
-def device(request, monkeypatch):
-    """The CPU also runs as a GPU does: with padded rows, and a round ahead of the host."""
-    if request.param == "queued cpu":
-        for module in (generate, graphs, rounds):
-            monkeypatch.setattr(module, "is_queued", lambda _: True)
-    return request.getfixturevalue("cuda") if request.param == "cuda" else torch.device("cpu")
+@pytest.fixture
+def device(engine_device):
+    return engine_device
 
 
 @pytest.fixture
@@ -204,18 +203,19 @@ def test_rounds_stay_inside_their_caches(target, smaller, monkeypatch):
 )
 def test_look_up_prefers_the_longest_then_the_latest_match(device, text, draft):
     texts, lengths, drafts = ints([[6] * (len(text) + 2), [*text, 1, 1]]), ints([2, len(text)]), ints([[0] * 3] * 2)
-    round_ops.look_up(drafts, texts, lengths, lengths + 1)
+    round_ops.look_up(drafts, texts, lengths, lengths + 1, ints([[0, -1, 0, -1], [1, -1, 0, -1]]))
     assert drafts.tolist() == [[6, 6, 6], draft]
 
 
 def test_padding_rows_hold_a_real_token_and_no_slot(device):
     """Rows of zeros would give the same text, more slowly."""
-    texts, lengths, drafts = ints([[7, 8, 0, 0, 0, 0]]), ints([2]), ints([[9, -1, -1]])
-    rows, offsets, seq_lens = ints([[0] * 4] * 4), ints([0, 0]), ints([0])
-    seeds, row_seeds = ints([5], torch.int64), ints([0] * 4, torch.int64)
-    round_ops.pack(rows, row_seeds, offsets, seq_lens, texts, lengths, lengths + 4, drafts, seeds)
-    tokens, _, slots, _ = rows.tolist()
-    assert (tokens, slots, offsets.tolist(), seq_lens.tolist()) == ([8, 9, 7, 7], [1, 2, -1, -1], [0, 2], [3])
+    state, plan = DeviceState(2, 64, 3, device), Plan(3)
+    plan.admitted, plan.new_pages = [(0, Task("", [7, 8], 6, None, Settings()))], [(0, 0, [2])]
+    plan.jobs, plan.entries = [None], [0, -1, 0, -1]
+    state.load(plan, 2, [[9]])
+    inputs, _ = state.pack(state.drafts, 4, 4, ints([0] * 3), for_drafter=False, trim=False)
+    got = (inputs.tokens, inputs.slots, inputs.row_offsets, inputs.seq_lens)
+    assert [part.tolist() for part in got] == [[8, 9, 7, 7], [33, 34, -1, -1], [0, 2, 2], [3, 0]]
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [(264, 320), (320, 264), (320, 320)])
@@ -281,13 +281,14 @@ def test_memory_does_not_grow_over_a_thousand_calls(target, smaller, device):
         storages = {tensor.untyped_storage()._cdata: tensor.untyped_storage().nbytes() for tensor in tensors}
         return sum(storages.values()), torch.cuda.memory_allocated() if device.type == "cuda" else 0
 
-    sizes = torch.randint(0, 1000, (1000, 2)).tolist()
+    sizes = (
+        torch.randint(0, 1000, (150, 2)).tolist() * 8
+    )  # the first turn grows the cache, and the second has every graph
     marks, blocks = [], []
     for call, (length, budget) in enumerate(sizes):
         prompts = [[call % VOCAB] * (1 + length % (70 if call % 10 == 0 else 5))] * (1 + call // 50 % 3)
         target.generate(prompts, 1 + budget % 3, (None, "ngram", smaller)[call % 3], temperature=call % 2, seed=call)
-        if call in (149, 999):
-            target.generate([[1] * 70] * 4, 3, smaller)
+        if call in (299, 1199):
             marks.append(held())
             blocks.append(sys.getallocatedblocks())
     assert marks[1][0] <= marks[0][0]
@@ -306,10 +307,6 @@ def test_a_round_is_one_graph_that_later_calls_reuse(cuda, model, draft, monkeyp
     with torch.profiler.profile() as profile:
         [result] = decoder.generate([[4, 5, 6]], 20, drafter, temperature=0.8, top_k=9, top_p=0.9, seed=3)
     events = profile.events()
-    prefills = 2 if draft == "model" else 1
-    spare_rounds = len(replays) - prefills - result.passes
-    assert spare_rounds in ((0,) if draft is None else (0, 1))
-    assert not any("LaunchKernel" in event.name for event in events)
-    if draft != "model":
-        kernels = {event.name for event in events if event.device_type == torch.autograd.DeviceType.CUDA}
-        assert {"samebits" in name for name in kernels if not name.startswith("Memcpy")} == {True}
+    assert len(replays) - result.passes in ((0,) if draft is None else (0, 1))
+    # Outside the graphs, two kernels write what a plan changed: the prompt, the entries, and a second page.
+    assert sum("LaunchKernel" in event.name for event in events) <= 2 * 3

@@ -6,8 +6,9 @@
 
 namespace samebits {
 
-// out[..., :] = table[ids[...], :]. An id outside the table gives zeros.
-SAMEBITS_API void embed(const Context& context, const Tensor& out, const Tensor& table, const Tensor& ids);
+// out[..., :] = table[ids[...], :] * scale, in float32, rounded once. An id outside the table gives zeros.
+SAMEBITS_API void embed(const Context& context, const Tensor& out, const Tensor& table, const Tensor& ids,
+                        double scale = 1);
 
 // out = x / sqrt(mean(x^2) + eps) * (weight + weight_offset), in float32, rounded once. `out` may be `x`.
 SAMEBITS_API void rmsnorm(const Context& context, const Tensor& out, const Tensor& x, const Tensor& weight, double eps,
@@ -19,6 +20,9 @@ SAMEBITS_API void add_rmsnorm(const Context& context, const Tensor& out, const T
 
 // out = silu(gate) * up, in float32, rounded once. `out` may be either input.
 SAMEBITS_API void gated_silu(const Context& context, const Tensor& out, const Tensor& gate, const Tensor& up);
+
+// The same with GELU, in its tanh form.
+SAMEBITS_API void gated_gelu(const Context& context, const Tensor& out, const Tensor& gate, const Tensor& up);
 
 // Rotates the first 2 * len(inv_freq) columns of x [B, heads, n, D]. `positions` is [B] or [B, n]. `out` may be `x`.
 SAMEBITS_API void rope(const Context& context, const Tensor& out, const Tensor& x, const Tensor& positions,

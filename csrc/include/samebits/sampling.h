@@ -41,4 +41,8 @@ SAMEBITS_API void sample(const Context& context, const Tensor& out, const Tensor
 SAMEBITS_API void log_probs(const Context& context, const Tensor& out, const Tensor& logits, const Tensor& ids,
                             const RowOption<double>& temperature = {1.0});
 
+// The ids of the best n logits of each row of logits [..., V], best first, as int32 [..., n]. Of equal logits, the
+// lower id is the better. -1 fills the places past V, and a row that has a NaN or no finite logit.
+SAMEBITS_API void top_tokens(const Context& context, const Tensor& out, const Tensor& logits);
+
 }  // namespace samebits

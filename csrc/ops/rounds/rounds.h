@@ -1,4 +1,4 @@
-// The decoder's private ops, which ops/rounds/params.h explains. Tensors are int32, but for the seeds and `is_end`.
+// The decoder's private ops, which ops/rounds/params.h explains. Tensors are int32, but for logits and penalties.
 #pragma once
 
 #include "samebits/context.h"
@@ -10,13 +10,21 @@ struct TextTensors {
   Tensor tokens, lengths, limits;
 };
 
-SAMEBITS_API void look_up(const Context& context, const Tensor& drafts, const TextTensors& texts);
+struct PackedTensors {
+  Tensor rows, draws, row_settings, block_table, row_offsets, logit_offsets, seq_lens;
+};
 
-// `rows` is [4, rows]: tokens, positions, cache slots, and the positions of the tokens to be drawn.
-SAMEBITS_API void pack(const Context& context, const Tensor& rows, const Tensor& row_seeds, const Tensor& row_offsets,
-                       const Tensor& seq_lens, const TextTensors& texts, const Tensor& drafts, const Tensor& seeds);
+SAMEBITS_API void look_up(const Context& context, const Tensor& drafts, const TextTensors& texts,
+                          const Tensor& entries);
 
-SAMEBITS_API void accept(const Context& context, const Tensor& counts, const TextTensors& texts, const Tensor& tokens,
-                         const Tensor& picks, const Tensor& row_offsets, const Tensor& is_end);
+SAMEBITS_API void pack(const Context& context, const PackedTensors& out, const TextTensors& texts,
+                       const Tensor& entries, const Tensor& drafts, const Tensor& pages, const Tensor& settings,
+                       int64_t page_size, bool for_drafter);
+
+SAMEBITS_API void penalize(const Context& context, const Tensor& out, const Tensor& logits, const TextTensors& texts,
+                           const Tensor& draws, const Tensor& penalties, const Tensor& prompt_lengths);
+
+SAMEBITS_API void accept(const Context& context, const Tensor& counts, const TextTensors& texts, const Tensor& entries,
+                         const Tensor& picks, const Tensor& logit_offsets);
 
 }  // namespace samebits::rounds

@@ -10,6 +10,7 @@ struct EmbedParams {
   Rows out, table, ids;
   bool wide_ids;
   int64_t rows, width, table_rows;
+  float scale;  // 1 copies bits
 
   // The table row that output row `row` copies, or null for zeros.
   template <class T>
@@ -28,10 +29,14 @@ struct RmsnormParams {
   float eps, weight_offset;
 };
 
-struct GatedSiluParams {
+// GELU's tanh form is x * sigmoid(x * (kGeluLinear + kGeluCubic * x^2)), which does not cancel below zero.
+inline constexpr float kGeluLinear = 1.5957691216057308f, kGeluCubic = 0.07135481627260025f;
+
+struct GatedParams {
   DType dtype;
   Rows out, gate, up;
   int64_t rows, width;
+  bool gelu;  // otherwise SiLU
 };
 
 struct RopeParams {
@@ -54,7 +59,7 @@ struct RopeParams {
 
 SAMEBITS_DECLARE_LAUNCHERS(EmbedParams)
 SAMEBITS_DECLARE_LAUNCHERS(RmsnormParams)
-SAMEBITS_DECLARE_LAUNCHERS(GatedSiluParams)
+SAMEBITS_DECLARE_LAUNCHERS(GatedParams)
 SAMEBITS_DECLARE_LAUNCHERS(RopeParams)
 
 }  // namespace samebits

@@ -41,6 +41,17 @@ void run_rmsnorm(const char* op, const Context& context, const Tensor& out, cons
                          static_cast<float>(weight_offset)});
 }
 
+void run_gated(const char* op, const Context& context, const Tensor& out, const Tensor& gate, const Tensor& up,
+               bool gelu) {
+  Call call(op, context, "gate", gate);
+  call.input("gate", gate).floating().min_rank(1).dense_rows();
+  call.input("up", up).like(gate);
+  call.output("out", out).like(gate);
+  call.allow_in_place(out);
+  call.run(GatedParams{gate.dtype, rows_of(out), rows_of(gate), rows_of(up),
+                       call.at_most("gate's row count", row_count(gate), kMaxRows), gate.size(-1), gelu});
+}
+
 }  // namespace
 
 void check_norm_options(const Call& call, double eps, double weight_offset) {
@@ -74,11 +85,12 @@ RopeParams check_rope(Call& call, const char* name, const Tensor& out, const Ten
           static_cast<float>(attention_factor)};
 }
 
-void embed(const Context& context, const Tensor& out, const Tensor& table, const Tensor& ids) {
+void embed(const Context& context, const Tensor& out, const Tensor& table, const Tensor& ids, double scale) {
   Call call("embed", context, "table", table);
   call.input("table", table).floating().rank(2, "[vocabulary, width]").dense_rows();
   call.input("ids", ids).index();
   call.output("out", out).dtype(table.dtype).shape(Shape(ids).with_last(table.size(1))).dense_rows();
+  call.require(fits_float(scale), "scale needs to be finite, got ", scale);
   const EmbedParams params{table.dtype,
                            rows_of(out),
                            rows_of(table),
@@ -86,7 +98,8 @@ void embed(const Context& context, const Tensor& out, const Tensor& table, const
                            ids.dtype == DType::kInt64,
                            call.at_most("the number of ids", ids.numel(), kMaxRows),
                            table.size(1),
-                           table.size(0)};
+                           table.size(0),
+                           static_cast<float>(scale)};
   if (ValueCheck::wanted(call)) check_ids(call, ids, params);
   call.run(params);
 }
@@ -102,13 +115,11 @@ void add_rmsnorm(const Context& context, const Tensor& out, const Tensor& residu
 }
 
 void gated_silu(const Context& context, const Tensor& out, const Tensor& gate, const Tensor& up) {
-  Call call("gated_silu", context, "gate", gate);
-  call.input("gate", gate).floating().min_rank(1).dense_rows();
-  call.input("up", up).like(gate);
-  call.output("out", out).like(gate);
-  call.allow_in_place(out);
-  call.run(GatedSiluParams{gate.dtype, rows_of(out), rows_of(gate), rows_of(up),
-                           call.at_most("gate's row count", row_count(gate), kMaxRows), gate.size(-1)});
+  run_gated("gated_silu", context, out, gate, up, false);
+}
+
+void gated_gelu(const Context& context, const Tensor& out, const Tensor& gate, const Tensor& up) {
+  run_gated("gated_gelu", context, out, gate, up, true);
 }
 
 void rope(const Context& context, const Tensor& out, const Tensor& x, const Tensor& positions, const Tensor& inv_freq,

@@ -1,4 +1,4 @@
-// sample and log_probs: their launch structs, and all that they do between two sweeps over a row.
+// sample, log_probs and top_tokens: their launch structs, and all that they do between two sweeps over a row.
 //
 // A backend supplies the sweeps, as a type with these members. Each result is a maximum or a sum of integers, so no
 // order of columns, threads or blocks can change it.
@@ -7,6 +7,7 @@
 //   Digit find_digit(Digits, int wanted)                  the digit that holds the wanted-th best rank of those counted
 //   uint64_t mass(Scale, Rank floor)                      the sum of weights, over the ranks from `floor` up
 //   Winner race(const Race&, Rank floor)                  the best noisy score, over the same
+//   Rank best_below(Rank ceiling, Rank floor)             the highest of the same that is below `ceiling`, or 0
 #pragma once
 
 #include <cfloat>
@@ -32,6 +33,7 @@ struct Ranking {
   SAMEBITS_INLINE Rank rank(float logit, int id) const {
     return Rank{order_of(logit) >> dropped_bits} << id_bits | (~static_cast<uint32_t>(id) & id_mask());
   }
+  SAMEBITS_INLINE int id(Rank rank) const { return ~static_cast<uint32_t>(rank) & id_mask(); }
   // No logit below this has a rank of `floor` or more. It is NaN for the lowest floors.
   SAMEBITS_INLINE float least_logit(Rank floor) const { return score_of(floor >> id_bits << dropped_bits << 32); }
 };
@@ -243,6 +245,26 @@ struct LogProbsParams {
   }
 };
 
+struct TopTokensParams {
+  static constexpr int kMost = 256;  // each takes a sweep
+  LogitRows in;
+  Rows out;
+  int count;
+
+  // Every thread of a row finds every id, and those for which `stores` write them.
+  template <class Sweeps>
+  SAMEBITS_INLINE void list(int64_t row, Sweeps& sweeps, bool stores) const {
+    const Survey survey = sweeps.survey();
+    Rank rank = survey.usable() ? in.ranking.rank(score_of(survey.best), id_of(survey.best)) : 0;
+    const Rank floor = rank != 0 && count > 1 && count < in.width ? top_k_floor(sweeps, rank, count) : 0;
+    for (int i = 0; i < count; ++i) {
+      if (i > 0 && rank != 0) rank = sweeps.best_below(rank, floor);
+      if (stores) out.row<int32_t>(row)[i] = rank != 0 ? in.ranking.id(rank) : -1;
+    }
+  }
+};
+
+SAMEBITS_DECLARE_LAUNCHERS(TopTokensParams)
 SAMEBITS_DECLARE_LAUNCHERS(SampleParams)
 SAMEBITS_DECLARE_LAUNCHERS(LogProbsParams)
 

@@ -121,4 +121,11 @@ void log_probs(const Context& context, const Tensor& out, const Tensor& logits, 
   call.run(p);
 }
 
+void top_tokens(const Context& context, const Tensor& out, const Tensor& logits) {
+  Call call("top_tokens", context, "logits", logits);
+  const LogitRows in = check_logits(call, logits);
+  call.output("out", out).dtype(DType::kInt32).shape(Shape(logits).without_last().with_last(Shape::kAny)).dense_rows();
+  call.run(TopTokensParams{in, rows_of(out), call.at_most("the count", out.size(-1), TopTokensParams::kMost)});
+}
+
 }  // namespace samebits

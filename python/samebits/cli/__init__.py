@@ -9,10 +9,10 @@ from contextlib import suppress
 
 from samebits import __version__
 from samebits._errors import is_out_of_memory, one_line
-from samebits.cli import check, factorize, generate, info
+from samebits.cli import check, factorize, generate, info, verify
 from samebits.cli.terminal import printable
 
-_COMMANDS = {"generate": generate, "check": check, "factorize": factorize, "info": info}
+_COMMANDS = {"generate": generate, "verify": verify, "check": check, "factorize": factorize, "info": info}
 _SELF_EXPLANATORY = (ImportError, OSError, RuntimeError, ValueError)
 
 
@@ -62,7 +62,7 @@ def _drop_unwritable_output() -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0; 1 for a check that failed; 2 for an error; 130 for Ctrl-C; 141 for a closed pipe."""
+    """The exit status: 0; 1 for a failed check or prompt; 2 for an error; 130 for Ctrl-C; 141 for a closed pipe."""
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # closed before the command started
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115

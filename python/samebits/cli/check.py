@@ -9,7 +9,7 @@ import samebits
 from samebits.check import Verdict, check_op
 from samebits.check.clauses import clauses_for
 from samebits.check.specs import PUBLIC_SPECS
-from samebits.decoder.decoder import DTYPES
+from samebits.decoder.loading import DTYPES
 from samebits.ops.device import require_supported, resolve_device
 
 _DIFFERS = "DIFFERS"

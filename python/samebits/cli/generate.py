@@ -1,118 +1,114 @@
-"""Continue a prompt, greedily or by sampling, with or without drafts."""
+"""Continue a prompt, or every prompt of a file, greedily or by sampling, with or without drafts."""
 
 import argparse
-import hashlib
-import time
-import warnings
-from itertools import zip_longest
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from samebits.cli import generate_file, generate_one
 from samebits.cli.options import positive
-from samebits.cli.streaming import TextStream
 from samebits.decoder import Decoder
-from samebits.decoder.arguments import checked_sampling, checked_seeds
-from samebits.decoder.decoder import DTYPES
-from samebits.decoder.text import encode_prompt
+from samebits.decoder.loading import DTYPES
+from samebits.decoder.settings import checked_settings
 from samebits.factors import CandidateHead
-from samebits.models.chat import chat_ids, has_chat_format
-from samebits.ops.library import dtype_name
 from samebits.ops.quantized_weight import WEIGHT_FORMATS
 
-Trace = list[tuple[int, bytes]]
-"""Each token, and a digest of the logits that chose it."""
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "max_new_tokens": {"type": positive, "metavar": "N", "help": "default: 128"},
+    "temperature": {"type": float, "metavar": "T", "help": "default: 0, which is greedy"},
+    "top_k": {"type": int, "metavar": "K", "help": "default: 0, which keeps every token"},
+    "top_p": {"type": float, "metavar": "P", "help": "default: 1, which keeps every token"},
+    "min_p": {"type": float, "metavar": "P", "help": "default: 0, which keeps every token"},
+    "repetition_penalty": {"type": float, "metavar": "X", "help": "default: 1, which is none"},
+    "presence_penalty": {"type": float, "metavar": "X", "help": "default: 0"},
+    "frequency_penalty": {"type": float, "metavar": "X", "help": "default: 0"},
+    "seed": {"type": int, "metavar": "N", "help": "default: 0"},
+    "stop": {"action": "append", "metavar": "TEXT", "help": "end at this text; may be repeated"},
+}
+_FILE_SETTINGS: dict[str, dict[str, Any]] = {
+    "n": {"type": positive, "metavar": "N", "help": "samples of each prompt; default: 1"},
+    "top_logprobs": {"type": int, "metavar": "N", "help": "list this many of the likeliest tokens at each token"},
+    "logprobs_at_temperature": {"action": "store_true", "default": None, "help": "and not at temperature 1"},
+}
+
+
+def _flag(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name or a folder")
-    parser.add_argument("prompt", help="put into the model's chat template, if it has one")
-    parser.add_argument("--max-new-tokens", type=positive, default=128, metavar="N", help="default: %(default)s")
-    parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
-    parser.add_argument("--top-k", type=int, default=0, metavar="K", help="default: 0, which keeps every token")
-    parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="default: 1, which keeps every token")
-    parser.add_argument("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
+    # With nargs="?", argparse would not find a prompt that follows a flag.
+    prompt = parser.add_argument("prompt", help="put into the model's chat template, if it has one; or use --input")
+    prompt.required = False
     parser.add_argument(
+        "--check",
+        action="store_true",
+        help="decode the prompt again without drafts, and exit with 1 if any bit differs",
+    )
+
+    settings = parser.add_argument_group("settings")
+    for name, options in _SETTINGS.items():
+        settings.add_argument(_flag(name), **options)
+    settings.add_argument(
+        "--use-generation-config", action="store_true", help="take the defaults from the model's generation_config.json"
+    )
+
+    files = parser.add_argument_group("a file of prompts")
+    files.add_argument(
+        "--input", metavar="FILE", help='on each line {"prompt": ...} or {"messages": ...}, and settings'
+    )
+    files.add_argument("--output", metavar="FILE", help="the run file; if it is unfinished, the run goes on in it")
+    for name, options in _FILE_SETTINGS.items():
+        files.add_argument(_flag(name), **options)
+
+    drafts = parser.add_argument_group("drafts")
+    drafts.add_argument(
         "--draft",
         metavar="ngram|MODEL",
         help="guess tokens from the text so far or with a smaller model, and verify them",
     )
-    parser.add_argument("--draft-head", metavar="FILE", help="the draft model's factors, from `samebits factorize`")
-    parser.add_argument("--draft-tokens", type=positive, default=4, metavar="N", help="default: %(default)s")
-    parser.add_argument("--device", help="cpu, cuda or cuda:N; default: the GPU, if there is one")
-    parser.add_argument("--dtype", choices=DTYPES, help="default: the checkpoint's")
-    parser.add_argument("--quantize", choices=WEIGHT_FORMATS, help="round the layers' weights as they are loaded")
-    parser.add_argument(
-        "--check", action="store_true", help="decode again without drafts, and exit with 1 if any bit differs"
+    drafts.add_argument("--draft-head", metavar="FILE", help="the draft model's factors, from `samebits factorize`")
+    drafts.add_argument("--draft-tokens", type=positive, default=4, metavar="N", help="default: %(default)s")
+
+    loading = parser.add_argument_group("the model")
+    loading.add_argument("--revision", help="a branch, tag or commit of a model on the hub")
+    loading.add_argument("--device", help="cpu, cuda or cuda:N; default: the GPU, if there is one")
+    loading.add_argument("--dtype", choices=DTYPES, help="default: the checkpoint's")
+    loading.add_argument("--quantize", choices=WEIGHT_FORMATS, help="round the layers' weights as they are loaded")
+    loading.add_argument("--cache-tokens", type=positive, metavar="N", help="default: as memory allows")
+    loading.add_argument("--max-sequences", type=positive, metavar="N", help="default: 256 on a GPU, and 64 on the CPU")
+
+
+def _check_flags(arguments: argparse.Namespace) -> None:
+    if arguments.draft_head is not None and arguments.draft in (None, "ngram"):
+        raise ValueError("--draft-head needs --draft MODEL")
+    if (arguments.prompt is None) == (arguments.input is None):
+        raise ValueError("it needs either a prompt, or --input and --output")
+    if arguments.input is None:
+        if given := [name for name in ("output", *_FILE_SETTINGS) if getattr(arguments, name) is not None]:
+            raise ValueError(f"{_flag(given[0])} needs --input")
+    elif arguments.output is None:
+        raise ValueError("--input needs --output")
+    elif arguments.check:
+        raise ValueError("--check needs a prompt. To check a file's results, run `samebits verify` on the output")
+
+
+def _load(arguments: argparse.Namespace) -> tuple[Decoder, dict[str, Any]]:
+    """The model, and the arguments of `generate` that make it draft."""
+    options = ("revision", "quantize", "use_generation_config", "cache_tokens", "max_sequences")
+    target = Decoder.from_pretrained(
+        arguments.model, arguments.device, arguments.dtype, **{name: getattr(arguments, name) for name in options}
     )
-
-
-def _prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
-    return chat_ids(tokenizer, prompt) if has_chat_format(tokenizer) else encode_prompt(tokenizer, prompt)
-
-
-def _digest(logits: Tensor) -> bytes:
-    return hashlib.sha256(logits.view(torch.uint8).cpu().numpy().data).digest()
-
-
-def _drafting(arguments: argparse.Namespace, target: Decoder) -> dict[str, Any]:
     draft, head = arguments.draft, None
     if draft not in (None, "ngram"):
         draft = Decoder.from_pretrained(draft, target.device, arguments.dtype, quantize=arguments.quantize)
         if arguments.draft_head is not None:
             head = CandidateHead.from_file(arguments.draft_head, draft.lm_head, max_rows=1)
-    return {"draft": draft, "draft_tokens": arguments.draft_tokens, "draft_head": head}
-
-
-def _check(decoder: Decoder, ids: list[int], settings: dict[str, Any], trace: Trace) -> bool:
-    plain: Trace = []
-    decoder.generate([ids], **settings, on_token=lambda _, token, logits: plain.append((token, _digest(logits))))
-    for index, (ours, theirs) in enumerate(zip_longest(trace, plain, fillvalue=(None, None))):
-        if ours != theirs:
-            what = "logit bits" if ours[0] == theirs[0] else "tokens"
-            print(f"check FAILED: the {what} differ from decoding without drafts, first at new token {index}")
-            return False
-    print(f"check passed: {len(trace)} tokens and all their logit bits equal decoding without drafts")
-    return True
+    return target, {"draft": draft, "draft_tokens": arguments.draft_tokens, "draft_head": head}
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not arguments.prompt:
-        raise ValueError("the prompt is empty")
-    if any("\ud800" <= character <= "\udfff" for character in arguments.prompt):
-        raise ValueError("the prompt holds bytes that are not valid text in this locale")
-    if arguments.draft_head is not None and arguments.draft in (None, "ngram"):
-        raise ValueError("--draft-head needs --draft MODEL")
-    settings = {name: getattr(arguments, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p", "seed")}
-    checked_sampling(arguments.temperature, arguments.top_k, arguments.top_p)  # before the wait for a model
-    checked_seeds(arguments.seed, 1)
-    decoder = Decoder.from_pretrained(arguments.model, arguments.device, arguments.dtype, quantize=arguments.quantize)
-    if decoder.tokenizer is None:
-        raise ValueError(f"the folder {arguments.model} has no tokenizer")
-    ids = _prompt_ids(decoder.tokenizer, arguments.prompt)
-    drafting = _drafting(arguments, decoder)
-
-    stream = TextStream(decoder.tokenizer, ids)
-    trace: Trace = []
-
-    def on_token(_: int, token: int, logits: Tensor) -> None:
-        stream.add(token)
-        if arguments.check:
-            trace.append((token, _digest(logits)))
-
-    start = time.perf_counter()
-    [result] = decoder.generate([ids], **settings, **drafting, on_token=on_token)
-    seconds = time.perf_counter() - start
-    stream.finish()
-    if result.stop_reason == "context":
-        warnings.warn(f"stopped at the end of the model's context of {decoder.config.context}", stacklevel=1)
-
-    print()
-    passed = not arguments.check or _check(decoder, ids, settings, trace)
-    count, weights = len(result.tokens), f", {arguments.quantize} weights" if arguments.quantize else ""
-    print(
-        f"{count} tokens, {count / seconds:.1f} tokens/s, {count / result.passes:.2f} tokens per pass "
-        f"({decoder.device}, {dtype_name(decoder.dtype)}{weights})"
-    )
-    return 0 if passed else 1
+    _check_flags(arguments)
+    settings = checked_settings({name: getattr(arguments, name) for name in (*_SETTINGS, *_FILE_SETTINGS)})
+    command = generate_one if arguments.input is None else generate_file
+    status: int = command.run(arguments, settings, lambda: _load(arguments))
+    return status

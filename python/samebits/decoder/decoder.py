@@ -1,57 +1,60 @@
-"""`Decoder`: the public face of the model."""
+"""`Decoder`: the public face of the engine."""
 
 import os
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
-from samebits.decoder.arguments import (
-    Prompt,
-    checked_prompt,
-    checked_prompts,
-    checked_sampling,
-    checked_seeds,
-    require_count,
-)
-from samebits.decoder.drafters import Drafter, DraftModel, Shortlist
-from samebits.decoder.generate import DraftSource, Generation, OnToken, Request, StopReason, decode
-from samebits.decoder.padding import EdgeTokens, edge_tokens, require_unpadded
-from samebits.decoder.passes import PREFILL_ROWS, Segment
-from samebits.decoder.text import continuation
+from samebits.decoder.arguments import Prompt, checked_prompt, checked_prompts, require_count
+from samebits.decoder.drafters import Drafter, DraftModel, DraftSource, checked_shortlist, require_same_meanings
+from samebits.decoder.engine import Engine, Work
+from samebits.decoder.loading import check_quantize, checked_dtype, moved_out_of, shared_or_copied, supported_dtype
+from samebits.decoder.padding import edge_tokens, require_unpadded
+from samebits.decoder.requests import AllLogits, OnToken, Request, Scoring
+from samebits.decoder.results import Generation, GenerationError
+from samebits.decoder.settings import Settings, for_each_prompt
+from samebits.decoder.stops import Pieces
+from samebits.decoder.stream import Stream
 from samebits.decoder.workspaces import Workspaces
+from samebits.models.architectures import read_architecture
 from samebits.models.checkpoint import ModelName, load_tokenizer, load_transformers_model
 from samebits.models.config import ModelConfig
-from samebits.models.generation import checked_end_tokens, read_end_tokens, warn_of_replaced_settings
-from samebits.models.modules import bare_model, require_configured_frequencies, require_plain_modules
-from samebits.models.sources import OwnedModel, SharedModel, stray_tensor
+from samebits.models.generation import read_end_tokens, read_settings
+from samebits.models.modules import bare_model
+from samebits.models.sources import OwnedModel, SharedModel
 from samebits.models.transformer import Transformer
-from samebits.ops.attention import plan_attention
 from samebits.ops.device import DeviceLike, require_supported, resolve_device
-from samebits.ops.library import dtype_name
 from samebits.ops.linear import LinearMode, check_linear_mode
-from samebits.ops.quantized_weight import WEIGHT_FORMATS, WeightFormat
+from samebits.ops.quantized_weight import WeightFormat
 
 if TYPE_CHECKING:
     from samebits.factors import CandidateHead
 
-DTYPES = {dtype_name(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32)}
+_T = TypeVar("_T")
+Each: TypeAlias = _T | Sequence[_T | None] | Tensor | None
+"""One value for every prompt, or a list with one for each. `None` is the default."""
 
-_MAX_BATCH = 64  # more prompts take turns, which bounds the cache and changes no bits
+_GPU_SEQUENCES, _CPU_SEQUENCES = 256, 64  # more would give few more tokens a second
 
 
 class Decoder:
-    """Decodes with Llama, Mistral, Qwen2 and Qwen3 models. Make one with `from_pretrained`."""
+    """Decodes with Llama, Mistral, Qwen2, Qwen3, Gemma 3 and Phi-3 models. Make one with `from_pretrained`."""
 
     def __init__(
-        self, source: OwnedModel | SharedModel, tokenizer: Any | None, eos_token_ids: Iterable[int], edges: EdgeTokens
-    ) -> None:
+        self, source: OwnedModel | SharedModel, hf_model: Any, tokenizer: Any | None, use_generation_config: bool,
+        cache_tokens: int | None, max_sequences: int | None,
+    ) -> None:  # fmt: skip
         self.tokenizer = tokenizer
-        self.eos_token_ids = tuple(eos_token_ids)
-        self._source = source
-        self._edges = edges
-        self._workspaces = Workspaces()
+        self.eos_token_ids = read_end_tokens(hf_model, tokenizer)
+        try:
+            self._defaults = Settings().changed(read_settings(hf_model.generation_config, use_generation_config))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"the model's generation config: {error}") from None
+        self._edges = edge_tokens(hf_model.config.get_text_config(), hf_model.generation_config)
+        usual = _GPU_SEQUENCES if source.device.type == "cuda" else _CPU_SEQUENCES
+        self._engine = Engine(source, Workspaces(cache_tokens), max_sequences or usual)
         self._agreeing_tokenizer: Any | None = None  # the last draft model's: comparing vocabularies is slow
 
     @classmethod
@@ -61,17 +64,25 @@ class Decoder:
         device: DeviceLike = None,
         dtype: torch.dtype | str | None = None,
         *,
+        revision: str | None = None,
         quantize: WeightFormat | None = None,
         linear_mode: LinearMode = "fixed",
+        use_generation_config: bool = False,
+        cache_tokens: int | None = None,
+        max_sequences: int | None = None,
     ) -> "Decoder":
         """Loads a model and its tokenizer into memory of its own. Needs the `hf` extra.
 
         Args:
             device: `None` is the GPU if there is one and this build has CUDA, and otherwise the CPU.
             dtype: `None` is the checkpoint's, or bfloat16 for a float32 checkpoint that is to be quantised.
+            revision: a branch, tag or commit of a model on the hub.
             quantize: `"int4"` or `"float8"` puts each of the layers' matrices through `samebits.quantize`, with its
                 defaults. The embedding and the LM head keep 16 bits.
             linear_mode: see `samebits.linear`. `"gemm"` and `"batched_gemv"` give up the promise.
+            use_generation_config: takes the defaults of `generate` from the model's `generation_config.json`.
+            cache_tokens: the most that the KV cache holds. `None` is what a call can use, as far as memory is free.
+            max_sequences: the most that run together. `None` is 256 on a GPU, and 64 on the CPU.
         """
         if not isinstance(name_or_folder, str | os.PathLike):
             raise TypeError(
@@ -80,20 +91,16 @@ class Decoder:
             )
         device = resolve_device(device)
         require_supported(device)
-        check_linear_mode("linear_mode", linear_mode)
-        dtype = None if dtype is None else _checked_dtype(dtype)
+        _check_options(linear_mode, cache_tokens, max_sequences)
+        dtype = None if dtype is None else checked_dtype(dtype)
         if quantize is not None:
-            _check_quantize(quantize, dtype, linear_mode)
-        model = load_transformers_model(name_or_folder, dtype, ModelConfig.from_transformers)
+            check_quantize(quantize, dtype, linear_mode)
+        model = load_transformers_model(name_or_folder, dtype, read_architecture, revision)
         if quantize is not None and model.dtype == torch.float32:
             dtype = torch.bfloat16
-        tokenizer = load_tokenizer(name_or_folder)
-        config, dtype = _checked_model(model, device, dtype)
-        ends, state = read_end_tokens(model, tokenizer), model.state_dict()
-        warn_of_replaced_settings(model.generation_config)
-        model.to_empty(device="meta")  # so that each tensor is freed as soon as it is copied
-        edges = edge_tokens(model.config, model.generation_config)
-        return cls(OwnedModel(config, state, device, dtype, linear_mode, quantize), tokenizer, ends, edges)
+        tokenizer = load_tokenizer(name_or_folder, revision)
+        source = moved_out_of(model, device, supported_dtype(model, device, dtype), linear_mode, quantize)
+        return cls(source, model, tokenizer, use_generation_config, cache_tokens, max_sequences)
 
     @classmethod
     def from_transformers(
@@ -105,6 +112,9 @@ class Decoder:
         tokenizer: Any | None = None,
         linear_mode: LinearMode = "fixed",
         copy: bool = False,
+        use_generation_config: bool = False,
+        cache_tokens: int | None = None,
+        max_sequences: int | None = None,
     ) -> "Decoder":
         """Takes a loaded transformers model, which is left as it is. `None` keeps its device and its dtype.
 
@@ -114,18 +124,11 @@ class Decoder:
         Args:
             copy: copies them in any case. That lets the decoder join matrices, which makes a step faster.
         """
-        check_linear_mode("linear_mode", linear_mode)
+        _check_options(linear_mode, cache_tokens, max_sequences)
         hf_model = bare_model(hf_model)
         device = resolve_device(hf_model.device if device is None else device)
-        config, dtype = _checked_model(hf_model, device, dtype)
-        ends, state = read_end_tokens(hf_model, tokenizer), hf_model.state_dict()
-        warn_of_replaced_settings(hf_model.generation_config)
-        edges = edge_tokens(hf_model.config, hf_model.generation_config)
-        if not copy and stray_tensor(state, device, dtype) is None:
-            return cls(SharedModel(hf_model, device, dtype, linear_mode), tokenizer, ends, edges)
-        require_plain_modules(hf_model, config)
-        require_configured_frequencies(hf_model, config)
-        return cls(OwnedModel(config, state, device, dtype, linear_mode), tokenizer, ends, edges)
+        source = shared_or_copied(hf_model, device, supported_dtype(hf_model, device, dtype), linear_mode, copy)
+        return cls(source, hf_model, tokenizer, use_generation_config, cache_tokens, max_sequences)
 
     @property
     def config(self) -> ModelConfig:
@@ -133,100 +136,181 @@ class Decoder:
 
     @property
     def device(self) -> torch.device:
-        return self._source.device
+        return self._engine.source.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._source.dtype
+        return self._engine.source.dtype
 
     @property
     def shares_weights(self) -> bool:
         """Whether the weights are those of the model that `from_transformers` took, and follow it."""
-        return isinstance(self._source, SharedModel)
+        return isinstance(self._engine.source, SharedModel)
 
     @property
     def lm_head(self) -> Tensor:
         """The output matrix `[vocab, hidden]`, from which a `CandidateHead` is made."""
-        return self._model.weights.lm_head
+        return self._model.lm_head
+
+    @property
+    def defaults(self) -> Settings:
+        """What a prompt gets for each setting that is not passed."""
+        return self._defaults.changed({"eos_token_ids": self.eos_token_ids})
 
     @property
     def _model(self) -> Transformer:
-        return self._source.current()
+        return self._engine.source.current()
 
     def generate(
         self,
         prompts: Sequence[Prompt],
-        max_new_tokens: int = 128,
+        max_new_tokens: Each[int] = None,
         draft: "Literal['ngram'] | Decoder | Drafter | None" = None,
         draft_tokens: int = 4,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        seed: int | Sequence[int] | Tensor = 0,
-        eos_token_ids: Iterable[int] | int | None = None,
+        temperature: Each[float] = None,
+        top_k: Each[int] = None,
+        top_p: Each[float] = None,
+        seed: Each[int] = None,
+        eos_token_ids: Each[Iterable[int]] | int = None,
         *,
+        min_p: Each[float] = None,
+        repetition_penalty: Each[float] = None,
+        presence_penalty: Each[float] = None,
+        frequency_penalty: Each[float] = None,
+        stop: Each[Sequence[str]] = None,
+        n: Each[int] = None,
+        top_logprobs: Each[int] = None,
+        logprobs_at_temperature: Each[bool] = None,
         draft_head: "CandidateHead | None" = None,
         on_token: OnToken | None = None,
     ) -> list[Generation]:
         """Continues each prompt. Neither the other prompts nor the drafts change a prompt's result.
 
+        Each setting is one value, or a list with one for each prompt. `None` takes it from `defaults`: 128 new tokens,
+        greedy, with no filter and no penalty. If prompts fail, the others still finish, and then a `GenerationError`
+        holds every result.
+
         Args:
-            prompts: strings, which get no chat template, or lists of token ids. A padded tensor is refused.
+            prompts: strings, which get no chat template; lists of token ids; or lists of chat messages.
             draft: guesses up to `draft_tokens` ahead, which one pass verifies. `"ngram"` looks them up in the text so
                 far; a smaller `Decoder` whose ids mean the same samples them; or pass a `Drafter` of your own.
-            temperature, top_k, top_p: as in `samebits.sample`. Temperature 0 is greedy.
-            seed: one for every prompt, or a list with one each. It is mixed with the prompt's tokens, so different
-                prompts draw independently, and equal prompts with equal seeds give equal text.
+            temperature, top_k, top_p, min_p: as in `samebits.sample`. Temperature 0 is greedy.
+            seed: is mixed with the prompt's tokens, so different prompts draw independently.
             eos_token_ids: `None` is the model's own; an empty list never stops early.
+            repetition_penalty: divides the positive logits, and multiplies the others, of the tokens in the text.
+            presence_penalty, frequency_penalty: lower the logit of each new token so far: once, and for each time.
+            stop: strings at which a text ends.
+            n: how many samples of a prompt, which are adjacent in the results. Sample `i` has the seed `seed + i`.
+            top_logprobs: how many of the likeliest tokens to list at each new token.
+            logprobs_at_temperature: gives log-probabilities at the sampling temperature, in place of 1.
             draft_head: a `CandidateHead` on `draft.lm_head`, which the draft model uses in place of its full head.
-            on_token: called as `on_token(prompt_index, token, logits)` for each new token as it comes. `logits [vocab]`
-                is valid only during the call.
+            on_token: called as `on_token(index, token, logits)` for each new token as it comes, with the index of its
+                result. `logits [vocab]` is valid only during the call.
         """
-        source = self._draft_source(draft, draft_head)
-        require_count("max_new_tokens", max_new_tokens, 0)
-        require_count("draft_tokens", draft_tokens, 0)
-        draft_tokens = 0 if source is None else min(draft_tokens, max_new_tokens - 1)
-        sampling = checked_sampling(temperature, top_k, top_p)
-        ends = self.eos_token_ids if eos_token_ids is None else eos_token_ids
-        end_tokens = frozenset(checked_end_tokens("eos_token_ids", ends))
+        with self.stream(
+            prompts, max_new_tokens, draft=draft, draft_tokens=draft_tokens, draft_head=draft_head, on_token=on_token,
+            temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty, frequency_penalty=frequency_penalty, seed=seed, n=n, stop=stop,
+            eos_token_ids=eos_token_ids, top_logprobs=top_logprobs, logprobs_at_temperature=logprobs_at_temperature,
+        ) as stream:  # fmt: skip
+            finished = dict(stream)
+        results = [finished[index] for index in range(len(finished))]
+        if failed := [index for index, result in enumerate(results) if result.error is not None]:
+            others = f" So did {len(failed) - 1} more." if len(failed) > 1 else ""
+            first = f"{'prompt' if n is None else 'result'} {failed[0]} {results[failed[0]].error}"
+            raise GenerationError(f"{first}.{others} This error's .results holds every result", results)
+        return results
 
-        with self._source.in_use() as model:
-            encoded = checked_prompts(prompts, self.tokenizer, model.config)
-            if getattr(prompts, "ndim", None) == 2:
-                require_unpadded(encoded, self.tokenizer, self._edges, self.eos_token_ids)
-            # The last new token is never fed back, so it needs no position.
-            requests = [
-                Request(index, ids, min(max_new_tokens, model.config.context + 1 - len(ids)), own_seed, end_tokens)
-                for index, (ids, own_seed) in enumerate(zip(encoded, checked_seeds(seed, len(encoded)), strict=True))
+    def stream(
+        self,
+        prompts: Sequence[Prompt],
+        max_new_tokens: Each[int] = None,
+        *,
+        draft: "Literal['ngram'] | Decoder | Drafter | None" = None,
+        draft_tokens: int = 4,
+        draft_head: "CandidateHead | None" = None,
+        on_token: OnToken | None = None,
+        **settings: Any,
+    ) -> Stream:
+        """Takes the arguments of `generate`, and gives each result as it finishes. A failed prompt raises nothing."""
+        work = self._drafting(draft, draft_tokens, draft_head)._replace(keeps_logits=on_token is not None)
+
+        def prepare(config: ModelConfig) -> list[Request]:
+            encoded = self._encoded("prompts", prompts, config)
+            each = for_each_prompt(self.defaults, {"max_new_tokens": max_new_tokens, **settings}, len(encoded))
+            samples = ((number, sample) for number, own in enumerate(each) for sample in own.samples())
+            pieces = Pieces(self.tokenizer)
+            return [
+                Request(f"prompt {number}", encoded[number], sample, config.context, pieces, index, on_token)
+                for index, (number, sample) in enumerate(samples)
             ]
-            if requests and max_new_tokens:
-                batch, source = min(len(requests), _MAX_BATCH), source if draft_tokens else None
-                capacity = max(len(request.prompt) + request.budget for request in requests)
-                with self._workspaces.take(model, batch, capacity, batch * (1 + draft_tokens)) as rounds:
-                    rounds.state.configure(sampling, end_tokens)
-                    for first in range(0, len(requests), batch):
-                        decode(rounds, requests[first : first + batch], source, draft_tokens, on_token)
-        return [self._result(request, max_new_tokens) for request in requests]
+
+        return Stream(self._engine, prepare, work)
+
+    def score(self, token_lists: Sequence[Prompt], temperature: Each[float] = 1.0) -> list[Tensor]:
+        """For each list, float32 `[len - 1]`: the log-probability of each next token, with the bits of `generate`'s.
+
+        Only a few hundred rows of logits exist at a time. Temperature 0 counts as 1, as it does there.
+        """
+
+        def prepare(config: ModelConfig) -> list[Scoring]:
+            texts = self._encoded("token_lists", token_lists, config, beyond_context=1)
+            each = for_each_prompt(Settings(logprobs_at_temperature=True), {"temperature": temperature}, len(texts))
+            return [Scoring(f"prompt {number}", text, each[number]) for number, text in enumerate(texts)]
+
+        tasks = self._engine.finish(prepare, Work(picks=False))
+        return [torch.tensor(task.logprobs, dtype=torch.float32, device=self.device) for task in tasks]
 
     def logits(self, token_ids: Prompt, rows_per_pass: int | None = None) -> Tensor:
         """The logits after each token, `[len, vocab]`. Every `rows_per_pass` gives the same bits."""
         if rows_per_pass is not None:
             require_count("rows_per_pass", rows_per_pass, 1)
-        with self._source.in_use() as model:
-            ids = checked_prompt("token_ids", token_ids, self.tokenizer, model.config)
-            step = min(rows_per_pass or PREFILL_ROWS, len(ids))
-            logits = torch.empty((len(ids), model.config.vocab_size), dtype=self.dtype, device=self.device)
-            with self._workspaces.take(model, 1, len(ids), step) as rounds:
-                for start in range(0, len(ids), step):
-                    chunk = ids[start : start + step]
-                    logits[start : start + step] = rounds.runner.run([Segment(start, chunk, len(chunk))])
-        return logits
+
+        def prepare(config: ModelConfig) -> list[AllLogits]:
+            ids = checked_prompt("token_ids", token_ids, self.tokenizer, config)
+            logits = torch.empty((len(ids), config.vocab_size), dtype=self.dtype, device=self.device)
+            return [AllLogits("token_ids", ids, logits)]
+
+        return self._engine.finish(prepare, Work(picks=False, keeps_logits=True, rows=rows_per_pass))[0].logits
+
+    def load_weights(self, state_dict: Mapping[str, Tensor], *, strict: bool = True) -> None:
+        """Writes weights in place, under transformers' names: all of them, or after an error none. Graphs stay valid.
+
+        They may have any device and floating dtype, and are quantised if the decoder's are. If the decoder shares a
+        model's weights, those are what is written.
+
+        Args:
+            strict: if false, weights that are left out stay as they are.
+        """
+        self._engine.source.load(state_dict, strict)
+
+    def release_cache(self) -> None:
+        """Gives back the memory of the KV cache and the graphs. The next call makes them again."""
+        self._engine.workspaces.release()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _encoded(
+        self, argument: str, prompts: Sequence[Prompt], config: ModelConfig, beyond_context: int = 0
+    ) -> list[list[int]]:
+        encoded = checked_prompts(argument, prompts, self.tokenizer, config, beyond_context)
+        if getattr(prompts, "ndim", None) == 2:
+            require_unpadded(encoded, self.tokenizer, self._edges, self.eos_token_ids)
+        return encoded
+
+    def _drafting(self, draft: object, draft_tokens: int, draft_head: "CandidateHead | None") -> Work:
+        require_count("draft_tokens", draft_tokens, 0)
+        return Work(self._draft_source(draft, draft_head), draft_tokens)
 
     def _draft_source(self, draft: object, head: "CandidateHead | None") -> DraftSource:
         if isinstance(draft, Decoder):
-            self._check_draft_model(draft)
+            if draft.device != self.device:
+                raise ValueError(f"draft needs to be on {self.device} like the target, got {draft.device}")
+            if self.tokenizer is not None and not any(draft.tokenizer is t for t in (None, self._agreeing_tokenizer)):
+                require_same_meanings(self.tokenizer, draft.tokenizer)
+                self._agreeing_tokenizer = draft.tokenizer
             model = draft._model
-            return DraftModel(model, None if head is None else _shortlist(head, model.weights.lm_head))
+            return DraftModel(model, None if head is None else checked_shortlist(head, model.lm_head))
         if head is not None:
             raise ValueError("draft_head needs draft to be a Decoder: the target always uses its full head")
         if draft is None or isinstance(draft, Drafter):
@@ -235,61 +319,9 @@ class Decoder:
             raise ValueError(f"draft needs to be None, 'ngram', a Decoder or an object with propose(), got {draft!r}")
         return "ngram"
 
-    def _check_draft_model(self, draft: "Decoder") -> None:
-        if draft.device != self.device:
-            raise ValueError(f"draft needs to be on {self.device} like the target, got {draft.device}")
-        if self.tokenizer is None or draft.tokenizer is None or draft.tokenizer is self._agreeing_tokenizer:
-            return
-        ours = {token: name for name, token in self.tokenizer.get_vocab().items()}
-        theirs = {token: name for name, token in draft.tokenizer.get_vocab().items()}
-        if differing := [token for token, name in theirs.items() if ours.get(token, name) != name]:
-            token = min(differing)
-            raise ValueError(
-                f"draft needs the target's vocabulary, but its tokenizer gives the ids other meanings: {token} is "
-                f"{theirs[token]!r} there and {ours[token]!r} here"
-            )
-        self._agreeing_tokenizer = draft.tokenizer
 
-    def _result(self, request: Request, max_new_tokens: int) -> Generation:
-        tokens = request.tokens
-        text = None if self.tokenizer is None else continuation(self.tokenizer, request.prompt, tokens)
-        reason: StopReason = "end" if request.ended else "length" if len(tokens) == max_new_tokens else "context"
-        return Generation(tokens, text, request.passes, reason, request.logprobs, request.seed)
-
-
-def _checked_model(
-    model: Any, device: torch.device, dtype: torch.dtype | str | None
-) -> tuple[ModelConfig, torch.dtype]:
-    config = ModelConfig.from_transformers(model.config)
-    if not hasattr(model, "lm_head"):
-        raise ValueError(f"the architecture {type(model).__name__} is not supported: it has no lm_head")
-    dtype = _checked_dtype(model.dtype if dtype is None else dtype)
-    plan = plan_attention(1, 1, config.q_heads, config.kv_heads, config.head_dim, 0, dtype=dtype, device=device)
-    if not plan.supported:
-        raise ValueError(f"this model's attention is not supported: {plan.reason}")
-    return config, dtype
-
-
-def _checked_dtype(dtype: torch.dtype | str) -> torch.dtype:
-    name = dtype if isinstance(dtype, str) else dtype_name(dtype)
-    if name not in DTYPES:
-        raise ValueError(f"dtype needs to be one of {', '.join(DTYPES)}, got {name}")
-    return DTYPES[name]
-
-
-def _check_quantize(quantize: str, dtype: torch.dtype | None, linear_mode: LinearMode) -> None:
-    if quantize not in WEIGHT_FORMATS:
-        raise ValueError(f"quantize needs to be None, 'int4' or 'float8', got {quantize!r}")
-    if dtype == torch.float32:
-        raise ValueError("quantize needs dtype float16 or bfloat16, got float32")
-    if linear_mode != "fixed":
-        raise ValueError(f"quantize needs linear_mode='fixed', got {linear_mode!r}")
-
-
-def _shortlist(head: "CandidateHead", lm_head: Tensor) -> Shortlist:
-    if not hasattr(head, "num_candidates"):
-        raise TypeError(f"draft_head needs to be a CandidateHead, got {type(head).__name__}")
-    needed, got = (f"{list(m.shape)}, {dtype_name(m.dtype)}, {m.device}" for m in (lm_head, head.lm_head))
-    if needed != got:
-        raise ValueError(f"draft_head needs to be made from draft.lm_head ({needed}), got one for another ({got})")
-    return Shortlist(head.down, head.up, head.lm_head, head.up_scale, head.num_candidates)
+def _check_options(linear_mode: LinearMode, cache_tokens: int | None, max_sequences: int | None) -> None:
+    check_linear_mode("linear_mode", linear_mode)
+    for name, count in (("cache_tokens", cache_tokens), ("max_sequences", max_sequences)):
+        if count is not None:
+            require_count(name, count, 1)

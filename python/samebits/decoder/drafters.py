@@ -3,15 +3,16 @@
 import operator
 from collections.abc import Sequence
 from itertools import islice
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
-import torch
 from torch import Tensor
 
-from samebits.decoder.passes import PassRunner
-from samebits.decoder.state import BatchState
-from samebits.models.transformer import PassInputs, Transformer
+from samebits.decoder.graphs import is_queued
+from samebits.decoder.pages import PAGE_SIZE
+from samebits.decoder.state import DeviceState
+from samebits.models.transformer import Transformer
 from samebits.ops.candidate_head import candidate_head
+from samebits.ops.library import dtype_name
 
 
 @runtime_checkable
@@ -53,48 +54,58 @@ class DraftModel(NamedTuple):
         return len(ours) == len(theirs) and all(map(operator.is_, ours, theirs))
 
 
+DraftSource = Literal["ngram"] | DraftModel | Drafter | None
+
+
+def checked_shortlist(head: Any, lm_head: Tensor) -> Shortlist:
+    if not hasattr(head, "num_candidates"):
+        raise TypeError(f"draft_head needs to be a CandidateHead, got {type(head).__name__}")
+    needed, got = (f"{list(m.shape)}, {dtype_name(m.dtype)}, {m.device}" for m in (lm_head, head.lm_head))
+    if needed != got:
+        raise ValueError(f"draft_head needs to be made from draft.lm_head ({needed}), got one for another ({got})")
+    return Shortlist(head.down, head.up, head.lm_head, head.up_scale, head.num_candidates)
+
+
+def require_same_meanings(target_tokenizer: Any, draft_tokenizer: Any) -> None:
+    ours = {token: name for name, token in target_tokenizer.get_vocab().items()}
+    theirs = {token: name for name, token in draft_tokenizer.get_vocab().items()}
+    if differing := [token for token, name in theirs.items() if ours.get(token, name) != name]:
+        token = min(differing)
+        raise ValueError(
+            f"draft needs the target's vocabulary, but its tokenizer gives the ids other meanings: {token} is "
+            f"{theirs[token]!r} there and {ours[token]!r} here"
+        )
+
+
 class ModelDrafter:
     """Drafts with a smaller model, on the device. It samples as the target does, with the same noise.
 
-    Either vocabulary may be the longer. A token that only the target has is embedded as zeros, and one that only the
-    draft model has is never drafted.
+    Its cache has the target's pages, so it is shared and evicted with them. Either vocabulary may be the longer. A
+    token that only the target has is embedded as zeros, and one that only the draft model has is never drafted.
     """
 
-    def __init__(self, draft: DraftModel, target: PassRunner, max_draft_tokens: int) -> None:
-        self.draft, batch = draft, target.batch
-        self.runner = PassRunner(draft.model, batch, target.capacity + max_draft_tokens, batch, target.graphs.arena)
-        self._target_vocab_size = target.model.config.vocab_size
-        self._one_row_each = torch.arange(batch + 1, dtype=torch.int32, device=self.runner.device)
-        self._two_rows_each = 2 * self._one_row_each
-        self._first_slots = self._one_row_each[:batch, None].long() * self.runner.capacity
-        self._steps = torch.arange(-2, max_draft_tokens, device=self.runner.device)
+    def __init__(self, draft: DraftModel, pages: int, target_vocab_size: int) -> None:
+        self.draft, self._target_vocab_size = draft, target_vocab_size
+        self._cache = draft.model.new_cache(pages, PAGE_SIZE)
 
-    def prefill(self, texts: Sequence[Sequence[int]]) -> None:
-        known = self.runner.model.config.vocab_size
-        self.runner.prefill([[token if token < known else -1 for token in text] for text in texts])
-
-    def write(self, state: BatchState, drafts: Tensor) -> None:
-        """Fills `drafts [batch, count]`, a pass for each column."""
-        positions = state.texts.lengths[:, None] + self._steps
-        slots = (positions + self._first_slots).masked_fill_(positions < 0, -1)
+    def write(self, state: DeviceState, drafts: Tensor, first_rows: int, penalizes: bool) -> None:
+        """Fills `drafts [entries, count]`, a pass for each column. The first pass also caches the round's chunks."""
+        model, entries, trim = self.draft.model, len(drafts), not is_queued(drafts.device)
+        offsets = drafts.new_empty(entries + 1)
         for step in range(drafts.shape[1]):
-            drawn = positions[:, step + 2]
-            if step == 0:
-                # After a draft that was accepted whole, the last two tokens are both new to this model.
-                tokens = state.texts.tokens.gather(1, positions[:, :2].clamp(min=0))
-                if (known := self.runner.model.config.vocab_size) < self._target_vocab_size:
-                    tokens.masked_fill_(tokens >= known, -1)
-                rows = (tokens.flatten(), positions[:, :2].flatten(), slots[:, :2].flatten(), self._two_rows_each)
-            else:
-                rows = (drafts[:, step - 1], positions[:, step + 1], slots[:, step + 1], self._one_row_each)
-            hidden = self.runner.model.forward(PassInputs(*rows, seq_lens=drawn), self.runner.cache)
-            ids, logits = self._score(hidden[1::2] if step == 0 else hidden)
-            state.sample(logits, state.seeds, drawn, ids, drafts[:, step])
+            rows = entries if step else first_rows
+            inputs, draws = state.pack(drafts[:, :step], rows, entries, offsets, for_drafter=True, trim=trim)
+            if model.config.vocab_size < self._target_vocab_size:
+                inputs.tokens.masked_fill_(inputs.tokens >= model.config.vocab_size, -1)
+            ids, logits = self._score(model.forward(inputs, self._cache))
+            if penalizes and ids is None:
+                logits = draws.penalized(logits, state.texts)
+            draws.sample(logits, ids, drafts[:, step])
 
     def _score(self, hidden: Tensor) -> tuple[Tensor | None, Tensor]:
         limit = self._target_vocab_size
         if (head := self.draft.shortlist) is None:
-            return None, self.runner.model.head(hidden, self.runner.logits[: len(hidden)])[:, :limit]
+            return None, self.draft.model.head(hidden)[:, :limit]
         ids, scores = candidate_head(
             hidden, head.down, head.up, head.lm_head, head.num_candidates, up_scale=head.up_scale
         )

@@ -1,6 +1,8 @@
 """All that the decoder does differently on a GPU: graphs, padded row counts, and reading results late."""
 
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,18 +15,35 @@ def is_queued(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def on_present_stream(device: torch.device) -> Callable[[], AbstractContextManager[object]]:
+    """Makes contexts in which the stream that is current now is current again."""
+    return partial(torch.cuda.stream, torch.cuda.current_stream(device)) if device.type == "cuda" else nullcontext
+
+
 def padded_rows(device: torch.device, rows: int) -> int:
     """Few row counts mean few graphs, and padding changes no bits."""
-    if not is_queued(device) or rows == 0:
+    if not is_queued(device) or rows <= 4:
         return rows
-    return 1 << (rows - 1).bit_length() if rows <= 64 else -(-rows // 64) * 64
+    return rounded_up(rows, 2 if rows <= 16 else 8)
+
+
+def rounded_up(count: int, least_step: int = 1) -> int:
+    """To one of eight sizes between each power of two and the next."""
+    step = max(least_step, power_of_two(count) // 16)
+    return -(-count // step) * step
+
+
+def power_of_two(count: int) -> int:
+    """The least that is as large, or 0."""
+    return count and 1 << (count - 1).bit_length()
 
 
 class Graphs:
-    """Runs steps whose inputs and outputs stay at fixed addresses. On a GPU, a step's later runs are graph replays."""
+    """Runs steps whose inputs and outputs stay at fixed addresses. On a GPU, they are graph replays."""
 
-    def __init__(self, device: torch.device, arena: Arena) -> None:
-        self._device, self.arena = device, arena
+    def __init__(self, device: torch.device, arena: Arena, warms_up: bool) -> None:
+        """`warms_up` runs a step before its capture, as cuBLAS needs. That costs the time of its launches again."""
+        self._device, self._arena, self._warms_up = device, arena, warms_up
         self._graphs: dict[Hashable, Graph | None] = {}
 
     def run(self, key: Hashable, step: Callable[[], object]) -> None:
@@ -32,11 +51,16 @@ class Graphs:
             step()
             return
         with torch.cuda.device(self._device):
-            if (graph := self._graphs.get(key)) is not None:
+            if (graph := self._graphs.get(key)) is None:
+                if self._warms_up:
+                    step()
+                graph = self._graphs[key] = self._arena.capture(step)
+                if self._warms_up:
+                    return
+            if graph is None:
+                step()
+            else:
                 graph.replay()
-                return
-            step()  # a capture runs nothing; and cuBLAS, which the other linear modes use, cannot set itself up in one
-            self._graphs[key] = self.arena.capture(step)
 
 
 class Download:

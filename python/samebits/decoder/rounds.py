@@ -1,4 +1,4 @@
-"""A round: draft, verify, pick, accept and advance. On a GPU it is one graph, and takes nothing from the host."""
+"""A round: draft, pack, verify, pick and accept. On a GPU it is one graph, and waits for nothing from the host."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -6,98 +6,137 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from samebits.decoder.capture import Arena
 from samebits.decoder.drafters import DraftModel, ModelDrafter
-from samebits.decoder.graphs import Download, is_queued, padded_rows
-from samebits.decoder.passes import PassRunner
-from samebits.decoder.state import BatchState, round_ops, upload
-from samebits.models.transformer import PassInputs
-from samebits.ops.sampling import log_probs
+from samebits.decoder.graphs import Download, Graphs, is_queued, padded_rows, power_of_two
+from samebits.decoder.pages import PAGE_SIZE
+from samebits.decoder.requests import Rows, Task
+from samebits.decoder.scheduler import Plan, Room
+from samebits.decoder.state import DeviceState, round_ops
+from samebits.models.transformer import Transformer
+from samebits.ops.sampling import log_probs, top_tokens
 
-DeviceDrafter = Literal["ngram"] | ModelDrafter | None
-"""What writes a round's drafts. With `None` they are the host's."""
+
+class Size(NamedTuple):
+    """What the buffers have room for, besides the cache."""
+
+    places: int
+    capacity: int
+    """Of one text."""
+    logit_rows: int
+    draft_tokens: int
+    top: int
 
 
-class Yield(NamedTuple):
-    """What a round gave one sequence."""
+class Steps(NamedTuple):
+    """What all the rounds of one call do."""
 
-    tokens: list[int]
-    """-1, as the last, stands for logits that have no token."""
-    logprobs: list[float]
-    first_row: int
-    """Of the round's logits."""
+    drafter: Literal["ngram", "model"] | None = None
+    """With `None`, drafts come from the host."""
+    picks: bool = True
+    """Otherwise the log-probabilities are those of the text's own next tokens."""
+    penalizes: bool = False
+    top: int = 0
+
+
+class Shape(NamedTuple):
+    """All that a round's graph depends on."""
+
+    steps: Steps
+    entries: int
+    rows: int
+    logit_rows: int
+    draft_tokens: int
+    has_chunks: bool
+
+    def report_sizes(self) -> list[int]:
+        """Logit offsets and accepted counts; then ids and log-probabilities, of the picks and of the top tokens."""
+        return [self.entries + 1, self.entries, *[self.logit_rows] * 2, *[self.logit_rows * self.steps.top] * 2]
 
 
 class Report:
-    """A round's results, on their way to the host."""
+    """A round's results, on their way to the host. They lie in one buffer, so that they are one copy."""
 
-    def __init__(self, report: Tensor, batch: int, logits: Tensor | None) -> None:
-        self.logits = logits
-        self._download, self._batch = Download(report), batch
+    def __init__(self, plan: Plan[Task], shape: Shape, report: Tensor, logits: Tensor | None) -> None:
+        self.plan, self._shape, self._logits = plan, shape, logits
+        self._download = Download(report)
 
-    def wait(self) -> list[Yield]:
-        offsets, counts, picks, logprobs = (part.tolist() for part in _fields(self._download.wait(), self._batch))
-        return [
-            Yield(picks[first : first + count], logprobs[first : first + count], first)
-            for first, count in zip(offsets[:-1], counts, strict=True)
-        ]
-
-
-def _fields(report: Tensor, batch: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Row offsets, accepted counts, and each row's pick and log-probability: one buffer, so that it is one copy."""
-    rows = (len(report) - 2 * batch - 1) // 2
-    offsets, counts, picks, logprobs = report.split_with_sizes([batch + 1, batch, rows, rows])
-    return offsets, counts, picks, logprobs.view(torch.float32)
+    def hand_out(self) -> list[Task]:
+        """Waits for the round, and gives each task its rows. Returns those that it finished."""
+        shape = self._shape
+        offsets, counts, picks, logprobs, top_ids, top_logprobs = self._download.wait().split(shape.report_sizes())
+        rows = Rows(
+            picks.tolist(), logprobs.view(torch.float32).tolist(), shape.steps.top, top_ids.tolist(),
+            top_logprobs.view(torch.float32).tolist(), self._logits,
+        )  # fmt: skip
+        finished: list[Task] = []
+        for task, first, count in zip(self.plan.jobs, offsets.tolist(), counts.tolist(), strict=False):
+            if count and not task.done:
+                task.take(rows, first, count)
+                if task.done:
+                    finished.append(task)
+        return finished
 
 
 class Rounds:
-    """The buffers of a runner's rounds, and the draft model's cache."""
+    """A cache, the buffers around it, and the graphs that hold their addresses."""
 
-    def __init__(self, runner: PassRunner) -> None:
-        batch, rows, device = runner.batch, runner.max_logit_rows, runner.device
-        self.runner = runner
-        self.state = BatchState(batch, runner.capacity, runner.model.config.vocab_size, device)
-        self._drafts = torch.zeros((batch, rows // batch - 1), dtype=torch.int32, device=device)
-        self._rows = self._drafts.new_zeros((4, rows))
-        self._row_seeds = self._drafts.new_zeros(rows, dtype=torch.int64)
-        self._seq_lens = self._drafts.new_zeros(batch)
-        self._report = self._drafts.new_zeros(2 * batch + 1 + 2 * rows)
-        self._model_drafter: ModelDrafter | None = None
+    def __init__(self, model: Transformer, draft: DraftModel | None, size: Size, pages: int, arena: Arena) -> None:
+        self.model, self.size, self.pages, self.device = model, size, pages, model.embedding.device
+        self._cache = model.new_cache(pages, PAGE_SIZE)
+        self.drafter = None if draft is None else ModelDrafter(draft, pages, model.config.vocab_size)
+        self._state = DeviceState(size.places, size.capacity, size.draft_tokens, self.device)
+        self._logits = self._cache.new_empty((size.logit_rows, model.config.vocab_size))
+        largest = Shape(Steps(top=size.top), size.places, 0, size.logit_rows, 0, True)
+        self._report = self._cache.new_zeros(sum(largest.report_sizes()), dtype=torch.int32)
+        modes = {model.linear_mode, model.linear_mode if draft is None else draft.model.linear_mode}
+        self._graphs = Graphs(self.device, arena, warms_up=modes != {"fixed"})
 
-    def model_drafter(self, draft: DraftModel) -> ModelDrafter:
-        """The last one, with its cache and graphs, if it is for the same model and head."""
-        if self._model_drafter is None or not self._model_drafter.draft.is_same(draft):
-            self._model_drafter = None  # frees the old cache before the new one is made
-            self._model_drafter = ModelDrafter(draft, self.runner, self._drafts.shape[1])
-        return self._model_drafter
+    def start(
+        self, plan: Plan[Task], room: Room, steps: Steps, drafts: Sequence[list[int]] | None, keep_logits: bool
+    ) -> Report:
+        """Queues a round."""
+        shape = self._shape(plan, room, steps)
+        self._state.load(plan, shape.entries, drafts)
+        self._graphs.run(shape, lambda: self._run(shape))
+        logits = self._logits[: shape.logit_rows].clone() if keep_logits else None
+        return Report(plan, shape, self._report[: sum(shape.report_sizes())], logits)
 
-    def set_drafts(self, drafts: Sequence[list[int]]) -> None:
-        """The first sequences' drafts, for a round that has no drafter of its own."""
-        width = self._drafts.shape[1]
-        upload(self._drafts[: len(drafts)], [draft + [-1] * (width - len(draft)) for draft in drafts])
+    def _shape(self, plan: Plan[Task], room: Room, steps: Steps) -> Shape:
+        entries, rows, logit_rows = len(plan.jobs), padded_rows(self.device, plan.rows), plan.logit_rows
+        if not plan.has_chunks:
+            entries = min(padded_rows(self.device, entries), room.places)
+            rows = logit_rows = entries * (1 + plan.draft_tokens)
+        elif is_queued(self.device):  # three counts vary here, so the two that cost little are padded further
+            entries, logit_rows = (
+                min(power_of_two(entries), room.places),
+                min(power_of_two(logit_rows), room.logit_rows),
+            )
+        return Shape(steps, entries, rows, logit_rows, plan.draft_tokens, plan.has_chunks)
 
-    def start(self, running: int, drafter: DeviceDrafter, draft_tokens: int, keep_logits: bool) -> Report:
-        """Queues a round, in which at most `running` sequences still run."""
-        runner, each = self.runner, 1 + draft_tokens
-        rows = min(padded_rows(runner.device, running * each), runner.batch * each)
-        # A graph that holds a draft model's addresses must go when that model's cache does.
-        graphs = drafter.runner.graphs if isinstance(drafter, ModelDrafter) else runner.graphs
-        graphs.run((rows, draft_tokens, drafter == "ngram"), lambda: self._run(rows, drafter, draft_tokens))
-        return Report(self._report, runner.batch, runner.logits[:rows].clone() if keep_logits else None)
+    def _run(self, shape: Shape) -> None:
+        state, steps, sizes = self._state, shape.steps, shape.report_sizes()
+        offsets, counts, picks, logprobs, top_ids, top_logprobs = self._report[: sum(sizes)].split(sizes)
+        entries, drafts = state.entries[: shape.entries], state.drafts[: shape.entries, : shape.draft_tokens]
+        if steps.drafter == "ngram":
+            round_ops.look_up(drafts, *state.texts, entries)
+        elif steps.drafter == "model" and self.drafter is not None:
+            self.drafter.write(state, drafts, shape.rows if shape.has_chunks else 2 * shape.entries, steps.penalizes)
 
-    def _run(self, rows: int, drafter: DeviceDrafter, draft_tokens: int) -> None:
-        runner, state, drafts = self.runner, self.state, self._drafts[:, :draft_tokens]
-        row_offsets, counts, picks, logprobs = _fields(self._report, runner.batch)
-        if isinstance(drafter, ModelDrafter):
-            drafter.write(state, drafts)
-        elif drafter == "ngram":
-            round_ops.look_up(drafts, *state.texts)
-        round_ops.pack(self._rows, self._row_seeds, row_offsets, self._seq_lens, *state.texts, drafts, state.seeds)
-        if not is_queued(runner.device):
-            rows = int(row_offsets[-1])
+        trim = not is_queued(self.device)
+        inputs, draws = state.pack(drafts, shape.rows, shape.logit_rows, offsets, for_drafter=False, trim=trim)
+        if not shape.has_chunks:
+            inputs = inputs._replace(wanted=None, row_offsets=inputs.row_offsets if shape.draft_tokens else None)
+        hidden = self.model.forward(inputs, self._cache)
+        rows = len(hidden)
+        logits, picks = self.model.head(hidden, self._logits[:rows]), picks[:rows]
 
-        tokens, positions, slots, next_positions = self._rows[:, :rows]
-        hidden = runner.model.forward(PassInputs(tokens, positions, slots, row_offsets, self._seq_lens), runner.cache)
-        logits = runner.model.head(hidden, runner.logits[:rows])
-        state.sample(logits, self._row_seeds[:rows], next_positions, None, picks[:rows])
-        log_probs(logits, picks[:rows], out=logprobs[:rows])
-        round_ops.accept(counts, *state.texts, tokens, picks[:rows], row_offsets, state.is_end)
+        if steps.picks:
+            draws.sample(draws.penalized(logits, state.texts) if steps.penalizes else logits, None, picks)
+        heat, scored = draws.logprob_temperature, picks if steps.picks else draws.next_tokens
+        log_probs(logits, scored, temperature=heat, out=logprobs[:rows].view(torch.float32))
+        if top := steps.top:
+            top_ids = top_tokens(logits, top, out=top_ids.view(shape.logit_rows, top)[:rows])
+            out = top_logprobs.view(torch.float32).view(shape.logit_rows, top)[:rows]
+            log_probs(logits, top_ids, temperature=heat, out=out)
+        round_ops.accept(counts, *state.texts, entries, picks, offsets)

@@ -1,68 +1,139 @@
-"""What a batch of running prompts keeps on the device."""
+"""What the running texts keep on the device, and how a plan gets there. csrc/ops/rounds/params.h has the meanings."""
 
-from collections.abc import Collection, Sequence
+import struct
+from array import array
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from samebits.decoder.pages import PAGE_SIZE, pages_for
+from samebits.decoder.requests import Task
+from samebits.decoder.scheduler import Plan
+from samebits.models.blocks import PassInputs
+from samebits.models.seeds import sampling_key
 from samebits.ops.sampling import sample
 
 round_ops: Any = torch.ops._samebits_rounds
 
-
-class Sampling(NamedTuple):
-    temperature: float
-    top_k: int
-    top_p: float
+# Every setting is data, so that the same graphs serve every prompt. These are the words of a place's row.
+_SETTINGS = struct.Struct("=qii7f4x")
+_TOP_K, _PROMPT_LENGTH, _TEMPERATURE, _TOP_P, _MIN_P, _LOGPROB_TEMPERATURE, _PENALTIES = 2, 3, 4, 5, 6, 7, slice(8, 11)
+_WORDS = _SETTINGS.size // 4
+_LEAST = torch.finfo(torch.float32).tiny  # a value above 0 must not round to 0
+_PADDING = (-1, 0, 0, 0)
 
 
 class Texts(NamedTuple):
-    """int32. A sequence runs while its length is below its limit, and its last token's key is not yet cached."""
-
-    tokens: Tensor  # [batch, capacity]
-    lengths: Tensor  # [batch]
-    limits: Tensor  # [batch]
+    tokens: Tensor  # [places, capacity]
+    lengths: Tensor  # [places]
+    limits: Tensor  # [places]
 
 
-def upload(target: Tensor, values: Sequence[Any]) -> None:
-    target.copy_(torch.tensor(values, dtype=target.dtype, device="cpu"), non_blocking=True)
+class Draws(NamedTuple):
+    """For each logit row of a pass, what it needs to pick a token."""
 
+    fields: Tensor  # [4, rows]
+    settings: Tensor  # [rows, words]
 
-class BatchState:
-    """Every setting is a tensor, so that the same graphs serve every call."""
+    @property
+    def next_tokens(self) -> Tensor:
+        """-1 past the end of a text."""
+        return self.fields[3]
 
-    def __init__(self, batch: int, capacity: int, vocab_size: int, device: torch.device) -> None:
-        def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
-            return torch.zeros(shape, dtype=dtype, device=device)
+    @property
+    def logprob_temperature(self) -> Tensor:
+        return self.settings.view(torch.float32)[:, _LOGPROB_TEMPERATURE]
 
-        self.texts = Texts(zeros(batch, capacity), zeros(batch), zeros(batch))
-        self.seeds = zeros(batch, dtype=torch.int64)
-        self.is_end = zeros(vocab_size, dtype=torch.bool)
-        self._temperature_and_top_p, self._top_k = zeros(2, dtype=torch.float32), zeros(1)
+    def penalized(self, logits: Tensor, texts: Texts) -> Tensor:
+        out = torch.empty_like(logits, dtype=torch.float32, memory_format=torch.contiguous_format)
+        penalties = self.settings.view(torch.float32)[:, _PENALTIES]
+        round_ops.penalize(out, logits, *texts, self.fields, penalties, self.settings[:, _PROMPT_LENGTH])
+        return out
 
-    def configure(self, sampling: Sampling, end_tokens: Collection[int]) -> None:
-        vocab_size = len(self.is_end)
-        upload(self._temperature_and_top_p, [sampling.temperature, sampling.top_p])
-        upload(self._top_k, [min(sampling.top_k, vocab_size)])
-        is_end = torch.zeros_like(self.is_end, device="cpu")
-        is_end[torch.tensor([t for t in end_tokens if 0 <= t < vocab_size], dtype=torch.int64, device="cpu")] = True
-        self.is_end.copy_(is_end, non_blocking=True)
-
-    def load(self, prompts: Sequence[Sequence[int]], budgets: Sequence[int], seeds: Sequence[int]) -> None:
-        """Sequences past the last prompt stay idle."""
-        idle = len(self.seeds) - len(prompts)
-        for row, prompt in zip(self.texts.tokens, prompts, strict=False):
-            upload(row[: len(prompt)], prompt)
-        upload(self.texts.lengths, [*map(len, prompts), *[1] * idle])
-        upload(
-            self.texts.limits, [len(ids) + budget for ids, budget in zip(prompts, budgets, strict=True)] + [0] * idle
-        )
-        upload(self.seeds, [*seeds, *[0] * idle])
-
-    def sample(self, logits: Tensor, seeds: Tensor, positions: Tensor, token_ids: Tensor | None, out: Tensor) -> None:
-        temperature, top_p = self._temperature_and_top_p[:, None].expand(2, len(out))
-        top_k = self._top_k.expand(len(out))
+    def sample(self, logits: Tensor, token_ids: Tensor | None, out: Tensor) -> None:
+        floats = self.settings.view(torch.float32)
         sample(
-            logits, seeds, positions, temperature=temperature, top_k=top_k, top_p=top_p, token_ids=token_ids, out=out
+            logits, self.settings.view(torch.int64)[:, 0], self.fields[2], temperature=floats[:, _TEMPERATURE],
+            top_k=self.settings[:, _TOP_K], top_p=floats[:, _TOP_P], min_p=floats[:, _MIN_P], token_ids=token_ids,
+            out=out,
+        )  # fmt: skip
+
+
+class DeviceState:
+    """All of it lies in one buffer, so that whatever a plan changes travels in one copy."""
+
+    def __init__(self, places: int, capacity: int, draft_tokens: int, device: torch.device) -> None:
+        widths = [capacity, 1, 1, _WORDS, pages_for(capacity), len(_PADDING), draft_tokens]
+        self._buffer = torch.zeros(places * sum(widths), dtype=torch.int32, device=device)
+        parts = self._buffer.split_with_sizes([places * width for width in widths])
+        tables = [part.view(places, width) for part, width in zip(parts, widths, strict=True)]
+        tokens, lengths, limits, self._settings, self._pages, self.entries, self.drafts = tables
+        self.texts = Texts(tokens, lengths[:, 0], limits[:, 0])
+        self._entries: list[int] = []
+
+    def load(self, plan: Plan[Task], entries: int, drafts: Sequence[list[int]] | None) -> None:
+        """Queues the changes. A round that only goes on with the last one's texts has none."""
+        indices, values = array("i"), array("i")
+
+        def write(table: Tensor, row: int, column: int, words: Sequence[int]) -> None:
+            start = int(table.storage_offset()) + row * table.stride(0) + column
+            indices.extend(range(start, start + len(words)))
+            values.extend(words)
+
+        for place, task in plan.admitted:
+            write(self.texts.tokens, place, 0, task.text)
+            write(self.texts.lengths, place, 0, [len(task.text)])
+            write(self.texts.limits, place, 0, [task.limit])
+            write(self._settings, place, 0, _words(task))
+        for place, first, pages in plan.new_pages:
+            write(self._pages, place, first, pages)
+        padded = [*plan.entries, *_PADDING * (entries - len(plan.jobs))]
+        if padded != self._entries:
+            write(self.entries, 0, 0, padded)
+        if drafts is not None:
+            width = self.drafts.shape[1]
+            write(self.drafts, 0, 0, list(chain.from_iterable(draft + [-1] * (width - len(draft)) for draft in drafts)))
+        if indices:
+            changes = torch.frombuffer(indices + values, dtype=torch.int32)
+            if self._buffer.is_cuda:
+                changes = changes.pin_memory().to(self._buffer.device, non_blocking=True)
+            self._buffer.scatter_(0, changes[: len(indices)].long(), changes[len(indices) :])
+        self._entries = padded
+
+    def pack(
+        self, drafts: Tensor, rows: int, logit_rows: int, logit_offsets: Tensor, *, for_drafter: bool, trim: bool
+    ) -> tuple[PassInputs, Draws]:
+        """A pass over as many entries as `drafts` has. `trim` reads how many rows it has, and leaves out the rest."""
+        new, entries = self._buffer.new_empty, len(drafts)
+        fields, draws, settings = new((3, rows)), new((4, logit_rows)), new((logit_rows, _WORDS))
+        block_table, row_offsets, seq_lens = new((entries, self._pages.shape[1])), new(entries + 1), new(entries)
+        round_ops.pack(
+            fields, draws, settings, block_table, row_offsets, logit_offsets, seq_lens, *self.texts,
+            self.entries[:entries], drafts, self._pages, self._settings, PAGE_SIZE, for_drafter,
+        )  # fmt: skip
+        if trim:
+            logit_rows = int(logit_offsets[-1])
+            fields, draws, settings = (
+                fields[:, : max(int(row_offsets[-1]), 1)],
+                draws[:, :logit_rows],
+                settings[:logit_rows],
+            )
+        tokens, positions, slots = fields
+        return PassInputs(tokens, positions, slots, row_offsets, seq_lens, block_table, draws[0]), Draws(
+            draws, settings
         )
+
+
+def _words(task: Task) -> Sequence[int]:
+    own = task.settings
+    heat = own.temperature and max(own.temperature, _LEAST)
+    key = sampling_key(own.seed, task.text[: task.prompt_length])
+    words = _SETTINGS.pack(
+        key, min(own.top_k, 2**31 - 1), task.prompt_length, heat, max(own.top_p, _LEAST), own.min_p,
+        heat if own.logprobs_at_temperature and heat else 1, max(own.repetition_penalty, _LEAST), own.presence_penalty,
+        own.frequency_penalty,
+    )  # fmt: skip
+    return array("i", words)

@@ -2,49 +2,109 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 
 from samebits.decoder.capture import Arena
-from samebits.decoder.passes import PassRunner
-from samebits.decoder.rounds import Rounds
+from samebits.decoder.drafters import DraftModel
+from samebits.decoder.graphs import on_present_stream
+from samebits.decoder.memory import free_bytes, share_for_cache
+from samebits.decoder.pages import PAGE_SIZE, pages_for
+from samebits.decoder.requests import Task
+from samebits.decoder.rounds import Rounds, Size
 from samebits.models.sources import finish_queued_work
 from samebits.models.transformer import Transformer
 
-_CAPACITY_STEP = 64  # so that calls of similar lengths reuse one cache and its graphs
+# The logits themselves, `on_token`'s copy for each unread round, and float32 ones for penalties.
+_BYTES_FOR_A_LOGIT = 12
+
+
+@dataclass
+class _Workspace:
+    arena: Arena
+    rounds: Rounds | None = None
+    asked_pages: int = 0
+    """It has fewer if memory was short."""
 
 
 class Workspaces:
     """A call takes one for itself, so calls may overlap: from several threads, or from inside a callback."""
 
-    def __init__(self) -> None:
-        self._idle: list[tuple[Arena, Rounds | None]] = []
+    def __init__(self, cache_tokens: int | None) -> None:
+        self._cache_tokens = cache_tokens
+        self._idle: list[_Workspace] = []
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy starts empty: graphs hold the original's addresses."""
-        return Workspaces, ()
+        return Workspaces, (self._cache_tokens,)
+
+    def release(self) -> None:
+        self._idle.clear()
 
     @contextmanager
-    def take(self, model: Transformer, batch: int, capacity: int, logit_rows: int) -> Iterator[Rounds]:
-        """The last call's, grown if need be. It goes back with no work queued, so the next call may use any stream."""
-        device = model.weights.embedding.device
+    def take(
+        self, model: Transformer, draft: DraftModel | None, size: Size, pages: int, longest: Task
+    ) -> Iterator[Rounds]:
+        """The last call's, grown if need be. It goes back with no work queued, so the next call may use any stream.
+
+        It has `pages`, or as many as there may be, which have to be enough for the `longest` task.
+        """
+        device = model.embedding.device
+        if self._cache_tokens is not None:
+            pages = min(pages, pages_for(self._cache_tokens))
+            _require_fit(longest, pages, f"cache_tokens is {self._cache_tokens}")
         try:
-            arena, rounds = self._idle.pop()
+            space = self._idle.pop()
         except IndexError:
-            arena, rounds = Arena(device), None
-        size = (batch, -(-capacity // _CAPACITY_STEP) * _CAPACITY_STEP, logit_rows)
-        if rounds is not None:
-            held = (rounds.runner.batch, rounds.runner.capacity, rounds.runner.max_logit_rows)
-            if held[0] == batch:
-                size = (batch, max(size[1], held[1]), max(size[2], held[2]))
-            if size != held or rounds.runner.model is not model:
-                rounds = None  # frees the old cache before the new one is made
-        kept = None  # after an error, which may be for want of memory
+            space = _Workspace(Arena(device))
+        own_stream = on_present_stream(device)
         try:
-            with torch.inference_mode():
-                rounds = rounds or Rounds(PassRunner(model, *size, arena))
-                yield rounds
-            kept = rounds
+            self._prepare(space, model, draft, size, pages, longest)
+            assert space.rounds is not None
+            yield space.rounds
+        except (Exception, KeyboardInterrupt):
+            space.rounds = None  # it may be half updated, or the error may be for want of memory
+            raise
         finally:
-            finish_queued_work(device)
-            self._idle.append((arena, kept))
+            with own_stream():
+                finish_queued_work(device)
+            self._idle.append(space)
+
+    def _prepare(
+        self, space: _Workspace, model: Transformer, draft: DraftModel | None, size: Size, pages: int, longest: Task
+    ) -> None:
+        if (held := space.rounds) is not None and held.model is model:
+            size, pages = Size(*map(max, size, held.size)), max(pages, space.asked_pages)
+            drafts = draft is None or (held.drafter is not None and held.drafter.draft.is_same(draft))
+            if (
+                drafts
+                and (size, pages) == (held.size, space.asked_pages)
+                and pages_for(longest.limit - 1) <= held.pages
+            ):
+                return
+        held = space.rounds = None  # frees the old cache before the new one is made
+        space.asked_pages = pages
+        if self._cache_tokens is None:
+            device = model.embedding.device
+            page_bytes = PAGE_SIZE * (model.token_bytes + (draft.model.token_bytes if draft else 0))
+            free = free_bytes(device)
+            _require_fit(
+                longest,
+                free // page_bytes,
+                f"{free / 1e6:,.0f} MB are free, and a token takes {page_bytes // PAGE_SIZE:,} bytes",
+            )
+            spare = free - size.logit_rows * model.config.vocab_size * _BYTES_FOR_A_LOGIT
+            pages = max(min(pages, share_for_cache(device, spare) // page_bytes), pages_for(longest.limit - 1))
+        with torch.inference_mode():
+            space.rounds = Rounds(model, draft, size, pages, space.arena)
+
+
+def _require_fit(task: Task, pages: int, why: str) -> None:
+    if pages_for(task.limit - 1) > pages:
+        new = task.limit - task.prompt_length
+        parts = f"{task.prompt_length} tokens and up to {new} new ones" if task.scored is None else "its tokens"
+        raise ValueError(
+            f"{task.name} cannot fit: with {parts} it needs a cache of {task.limit - 1} tokens, but there is room for "
+            f"{max(pages, 0) * PAGE_SIZE}, since {why}"
+        )

@@ -24,7 +24,7 @@ __all__ = ["ModelName", "load_config", "load_tokenizer", "load_transformers_mode
 
 
 @contextmanager
-def _loading(what: str, name: ModelName, texts: Sequence[str]) -> Iterator[tuple[Any, str]]:
+def _loading(what: str, name: ModelName, texts: Sequence[str], revision: str | None) -> Iterator[tuple[Any, str]]:
     """Gives transformers, and the name to load from. Its log is silenced: the faults that it logs are refused here."""
     transformers = import_extra("transformers")
     logging = transformers.utils.logging
@@ -32,7 +32,7 @@ def _loading(what: str, name: ModelName, texts: Sequence[str]) -> Iterator[tuple
     logging.set_verbosity_error()
     source = os.fspath(name)
     try:
-        with readable(name, texts) as source:
+        with readable(name, texts, revision) as source:
             yield transformers, source
     except (KeyboardInterrupt, SystemExit):
         raise
@@ -51,21 +51,27 @@ def _require_end_tokens(model: Any) -> None:
         raise ValueError(f"eos_token_id needs to be an integer or a list of them, got {ends!r}")
 
 
-def load_config(name: ModelName) -> Any:
+def load_config(name: ModelName, revision: str | None = None) -> Any:
     path = Path(name)
+    if path.is_dir() and revision is not None:
+        raise ValueError(f"revision needs a model on the hub, but {name} is a folder")
     if path.is_dir() and not (path / "config.json").is_file():
         raise OSError(f"the folder {name} has no config.json")
     try:
-        with _loading("configuration", name, CONFIG_TEXTS) as (transformers, source):
-            return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        with _loading("configuration", name, CONFIG_TEXTS, revision) as (transformers, source):
+            return transformers.AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
     except OSError as error:
         if path.is_dir() or not isinstance(error.__cause__, OSError):
             raise
-        raise OSError(f"the model {name} is neither a folder nor a hub model that can be reached") from error
+        at = "" if revision is None else f" at the revision {revision}"
+        raise OSError(f"the model {name} is neither a folder nor a hub model that can be reached{at}") from error
 
 
 def load_transformers_model(
-    name: ModelName, dtype: torch.dtype | None = None, check_config: Callable[[Any], object] | None = None
+    name: ModelName,
+    dtype: torch.dtype | None = None,
+    check_config: Callable[[Any], object] | None = None,
+    revision: str | None = None,
 ) -> Any:
     """A causal language model on the CPU, from a hub name or a folder. Its weights may be mappings of the files.
 
@@ -73,17 +79,18 @@ def load_transformers_model(
         dtype: `None` keeps the checkpoint's.
         check_config: may refuse the configuration before any weights are downloaded.
     """
-    config = load_config(name)
+    config = load_config(name, revision)
     if check_config is not None:
         try:
             check_config(config)
         except (AttributeError, TypeError) as error:
             raise ValueError(f"the configuration of {name} has a setting of the wrong type: {error}") from error
-    with _loading("weights", name, WEIGHTS_TEXTS) as (transformers, source), torch.device("cpu"):
+    with _loading("weights", name, WEIGHTS_TEXTS, revision) as (transformers, source), torch.device("cpu"):
         require_one_model(Path(source))
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             source,
             config=config,
+            revision=revision,
             dtype=dtype or "auto",
             attn_implementation=None,  # config.json may name a kernel that is not installed, and that we do not need
             trust_remote_code=False,
@@ -103,11 +110,11 @@ def load_transformers_model(
     return model.eval()
 
 
-def load_tokenizer(name: ModelName) -> Any | None:
+def load_tokenizer(name: ModelName, revision: str | None = None) -> Any | None:
     """The model's tokenizer, or `None` for a folder that has none."""
     if lacks_tokenizer(name):
         return None
-    with _loading("tokenizer", name, TOKENIZER_TEXTS) as (transformers, source):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    with _loading("tokenizer", name, TOKENIZER_TEXTS, revision) as (transformers, source):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
         tokenizer.decode(tokenizer.encode("a", verbose=False))  # some damage shows only in use
         return tokenizer

@@ -1,21 +1,18 @@
-"""What the decoder takes from a transformers configuration, and what it refuses."""
+"""The numbers that a model's blocks need, and the parts of reading them that architectures share."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from samebits.models.rotary import Rotary, read_rotary
 
-ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-}
+SILU = ("silu", "swish")
+FULL, SLIDING = "full_attention", "sliding_attention"
 
-# Settings that change the model's arithmetic, and the values that the decoder implements. Absent is always fine.
-_SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
-    "hidden_act": ("silu", "swish"),
-    "quantization_config": (),
+# Settings that change a model's arithmetic, and the values that the blocks implement unless an architecture says
+# otherwise. Absent is always fine.
+_USUAL_VALUES: dict[str, Collection[object]] = {
+    "hidden_act": SILU,
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
     "is_causal": (True,),
@@ -39,63 +36,63 @@ class ModelConfig:
     """The most positions that the model takes."""
     windows: tuple[int | None, ...]
     """Each layer's sliding window."""
-    rotary: Rotary = field(repr=False)
-
-    @classmethod
-    def from_transformers(cls, config: Any) -> "ModelConfig":
-        _check_architecture(config)
-        _check_settings(config)
-        rotary = read_rotary(config)
-        return cls(
-            vocab_size=config.vocab_size,
-            q_heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-            norm_eps=config.rms_norm_eps,
-            context=_context(config),
-            windows=_windows(config),
-            rotary=rotary,
-        )
+    rotaries: tuple[Rotary, ...] = field(repr=False)
+    """Each layer's."""
+    attention_scale: float | None = None
+    """`None` is `1 / sqrt(head_dim)`."""
+    norm_offset: float = 0.0
+    """Is added to every norm's weight."""
+    embedding_scale: float = 1.0
 
 
-def _check_architecture(config: Any) -> None:
-    known = ARCHITECTURES.get(config.model_type)
-    named = config.architectures or [known or config.model_type]
-    if known not in named:
-        raise ValueError(
-            f"the architecture {named[0]} is not supported; these are: {', '.join(ARCHITECTURES.values())}"
-        )
-    if "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}):
-        raise ValueError("the setting auto_map is not supported: it replaces the model's code")
-
-
-def _check_settings(config: Any) -> None:
+def require_settings(config: Any, **values: Collection[object] | None) -> None:
+    """Refuses what the blocks would ignore. `values` adds to the usual table, or with `None` allows any value."""
     rope = config.rope_parameters
-    for name, supported in _SUPPORTED_VALUES.items():
-        for value in (getattr(config, name, None), rope.get(name)):
-            if value is not None and value not in supported:
+    holders = [rope, *(each for each in rope.values() if isinstance(each, dict))]
+    for name, supported in (_USUAL_VALUES | values).items():
+        for value in (getattr(config, name, None), *(holder.get(name) for holder in holders)):
+            if value is not None and supported is not None and value not in supported:
                 shown = f"={value}" if isinstance(value, str | int | float) else ""
                 raise ValueError(f"the setting {name}{shown} is not supported")
 
 
-def _context(config: Any) -> int:
-    """The recipes for `linear` and `yarn` often leave `max_position_embeddings` at the unscaled length."""
-    rope, stated = config.rope_parameters, int(config.max_position_embeddings)
-    if rope["rope_type"] not in ("linear", "yarn"):
-        return stated
-    return max(stated, int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or stated)))
-
-
-def _windows(config: Any) -> tuple[int | None, ...]:
-    window = getattr(config, "sliding_window", None)
-    # As in transformers, Qwen chooses layer by layer, Mistral's window covers every layer, and Llama has none.
-    uniform = "sliding_attention" if config.model_type == "mistral" and window is not None else "full_attention"
-    kinds = getattr(config, "layer_types", None) or [uniform] * config.num_hidden_layers
-    allowed = {"full_attention", "sliding_attention"} if config.model_type.startswith("qwen") else {uniform}
-    if unknown := set(kinds) - allowed:
+def layer_kinds(config: Any, allowed: Sequence[str]) -> list[str]:
+    """Each layer's kind of attention. A configuration that lists none has the first allowed kind everywhere."""
+    kinds = list(getattr(config, "layer_types", None) or [allowed[0]] * config.num_hidden_layers)
+    if unknown := set(kinds) - set(allowed):
         raise ValueError(f"the setting layer_types={min(unknown)} is not supported for {config.model_type}")
-    if config.model_type == "llama" and window is not None:
-        raise ValueError(f"the setting sliding_window={window} is not supported for llama")
-    if "sliding_attention" in kinds and (window is None or window < 1):
+    return kinds
+
+
+def one_kind_of_layer(config: Any) -> list[str]:
+    """For a model whose window, if it has one, covers every layer."""
+    return layer_kinds(config, [FULL if config.sliding_window is None else SLIDING])
+
+
+def usual_config(config: Any, kinds: Sequence[str], **more: Any) -> ModelConfig:
+    """From a transformers configuration, given each layer's kind. `more` sets the fields that have defaults."""
+    window, ropes = getattr(config, "sliding_window", None), config.rope_parameters
+    if SLIDING in kinds and (window is None or window < 1):
         raise ValueError(f"sliding layers need a sliding_window of 1 or more, got {window}")
-    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+    rotaries = {kind: read_rotary(config, kind if kind in ropes else None) for kind in set(kinds)}
+    return ModelConfig(
+        vocab_size=config.vocab_size,
+        q_heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        norm_eps=config.rms_norm_eps,
+        context=min(_context(int(config.max_position_embeddings), ropes.get(kind, ropes)) for kind in kinds),
+        windows=tuple(window if kind == SLIDING else None for kind in kinds),
+        rotaries=tuple(rotaries[kind] for kind in kinds),
+        **more,
+    )
+
+
+def _context(stated: int, rope: dict[str, Any]) -> int:
+    original = int(rope.get("original_max_position_embeddings") or stated)
+    if rope["rope_type"] == "longrope":  # past this it changes the frequencies of every position
+        return min(stated, original)
+    # The recipes for these often leave `max_position_embeddings` at the unscaled length.
+    if rope["rope_type"] in ("linear", "yarn"):
+        return max(stated, int((rope.get("factor") or 1) * original))
+    return stated

@@ -73,11 +73,20 @@ def _cached_repository(name: ModelName) -> Path:
     return Path(cache, "--".join(["models", *os.fspath(name).split("/")]))
 
 
-def _check_download(name: ModelName, patterns: Sequence[str]) -> None:
-    repository = _cached_repository(name)
-    if not (main := repository / "refs" / "main").is_file():
+def downloaded_commit(name: ModelName, revision: str | None) -> str | None:
+    """The commit that the hub's cache holds for a branch, tag or commit. `None` for a folder, or with no download."""
+    if Path(name).is_dir():
+        return None
+    repository, revision = _cached_repository(name), revision or "main"
+    reference = repository / "refs" / revision
+    commit = reference.read_text().strip() if reference.is_file() else revision
+    return commit if (repository / "snapshots" / commit).is_dir() else None
+
+
+def _check_download(name: ModelName, patterns: Sequence[str], revision: str | None) -> None:
+    if (commit := downloaded_commit(name, revision)) is None:
         return
-    if marked := _marked_texts(repository / "snapshots" / main.read_text().strip(), patterns):
+    if marked := _marked_texts(_cached_repository(name) / "snapshots" / commit, patterns):
         raise ValueError(
             f"{min(marked)} has a byte order mark, which samebits can skip only in a folder: download the model with "
             f"`hf download {name} --local-dir FOLDER`"
@@ -85,16 +94,16 @@ def _check_download(name: ModelName, patterns: Sequence[str]) -> None:
 
 
 @contextmanager
-def readable(name: ModelName, patterns: Sequence[str]) -> Iterator[str]:
+def readable(name: ModelName, patterns: Sequence[str], revision: str | None) -> Iterator[str]:
     """What to give transformers in place of `name`, so that it reads these text files rightly. Changes no file."""
     folder = Path(name)
     if not folder.is_dir():
         try:
             yield os.fspath(name)
         except Exception:
-            _check_download(name, patterns)  # transformers chooses what to download, so this has to follow it
+            _check_download(name, patterns, revision)  # transformers chooses what to download, so this follows it
             raise
-        _check_download(name, patterns)
+        _check_download(name, patterns, revision)
     elif marked := _marked_texts(folder, patterns):
         with tempfile.TemporaryDirectory(prefix="samebits-") as mirror:
             _mirror(folder, Path(mirror), {folder / file: plain for file, plain in marked.items()})

@@ -1,17 +1,18 @@
 """The decoder reads a model's weights and runs none of its modules, so it refuses a module that was given new code."""
 
-import importlib
+import copy
 import os
-from collections.abc import Iterator
-from functools import cache, partial
-from typing import Any
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from samebits._extras import import_extra
-from samebits.models.config import ARCHITECTURES, ModelConfig
+from samebits.models.architecture import Architecture
+from samebits.models.config import ModelConfig
 
 # Whose hooks and wrappers leave a module's meaning alone: they record outputs, ask for gradients, move tensors between
 # devices, choose a precision, compile, or put it on our kernels.
@@ -23,6 +24,8 @@ _HARMLESS_CODE = (
     "torch._dynamo.",
     "samebits.",
 )
+# How the names end of the numbers that modules copy from the configuration, which is where the decoder reads them.
+_NUMBERS = ("eps", "epsilon", "scaling", "scale")
 
 
 def bare_model(model: object) -> Any:
@@ -40,30 +43,47 @@ def bare_model(model: object) -> Any:
     raise TypeError(f"hf_model needs to be a transformers PreTrainedModel, got {got}{hint}")
 
 
-def require_plain_modules(model: Any, config: ModelConfig) -> None:
+class Expected(NamedTuple):
+    """A module as transformers makes it."""
+
+    classes: tuple[type[nn.Module], ...]
+    numbers: dict[str, float]
+
+
+def expected_modules(architecture: Architecture, config: Any) -> dict[str, Expected]:
+    """By name, from a model with no weights that is built from the same configuration."""
+    config = copy.deepcopy(config)
+    config._attn_implementation = "eager"
+    with torch.device("meta"):
+        blank = getattr(import_extra("transformers"), architecture.model_class)(config)
+    silus = (nn.SiLU, type(import_extra("transformers.activations").ACT2FN["silu"]))
+    return {
+        name: Expected(
+            silus if isinstance(module, silus) else (type(module),),
+            {key: value for key, value in vars(module).items() if key.endswith(_NUMBERS) and isinstance(value, float)},
+        )
+        for name, module in blank.named_modules()
+    }
+
+
+def require_plain_modules(model: Any, architecture: Architecture, expected: Mapping[str, Expected]) -> None:
     """Quick enough for every call: it looks at no tensor."""
     for hook in (*torch_module._global_forward_pre_hooks.values(), *torch_module._global_forward_hooks.values()):
         if not _is_harmless(hook):
             raise ValueError("a global forward hook is not supported: the decoder would not run it")
-    classes = _classes(model.config.model_type)
-    # The modules copy these from the configuration, which is where the decoder reads them.
-    numbers = {
-        "variance_epsilon": config.norm_eps,
-        "scaling": config.head_dim**-0.5,
-        "attention_scaling": config.rotary.attention_factor,
-    }
     for name, module in model.named_modules():
+        if not architecture.is_used(name):
+            continue
         shown = f"the module {name}" if name else "the model"
         if not all(map(_is_harmless, _added_code(module))):
             raise ValueError(
                 f"{shown} has a forward hook or a replaced forward, which the decoder would not run: remove it first"
             )
-        role = name.rpartition(".")[2]
-        expected = classes.get("layer" if role.isdigit() else role.rpartition("_")[2])
-        if expected and not any(type(module).forward is kind.forward for kind in expected):
+        classes, numbers = expected.get(name, Expected((), {}))
+        if classes and not any(type(module).forward is kind.forward for kind in classes):
             raise ValueError(
                 f"{shown} is a {type(module).__module__}.{type(module).__name__}, which is not supported: the decoder "
-                f"would run it as a {expected[0].__name__}. If it is an adapter, merge it first with merge_and_unload()"
+                f"would run it as a {classes[0].__name__}. If it is an adapter, merge it first with merge_and_unload()"
             )
         for attribute, want in numbers.items():
             got = vars(module).get(attribute, want)
@@ -71,37 +91,24 @@ def require_plain_modules(model: Any, config: ModelConfig) -> None:
                 raise ValueError(f"{name}.{attribute} is {got}, but the model's configuration gives {want}")
 
 
-def require_configured_frequencies(model: Any, config: ModelConfig) -> None:
-    got = model.model.rotary_emb.inv_freq
-    if not got.is_meta:
-        want = torch.tensor(config.rotary.inv_freq, dtype=torch.float32, device="cpu")
+def frequency_buffers(model: Any, architecture: Architecture) -> dict[str, Tensor]:
+    """The rotary frequencies that the model would use for a short text, by name."""
+    rotary = model.get_submodule(path := f"{architecture.trunk}.rotary_emb")
+    # longrope writes its other frequencies over those in use whenever a text is long.
+    original = getattr(rotary, "rope_type", None) == "longrope"
+    buffers = rotary.named_buffers(path, remove_duplicate=False)
+    return {name: got for name, got in buffers if name.endswith("inv_freq") and ("original" in name) == original}
+
+
+def require_configured_frequencies(model: Any, architecture: Architecture, config: ModelConfig) -> None:
+    wanted = [torch.tensor(rotary.inv_freq, dtype=torch.float32, device="cpu") for rotary in set(config.rotaries)]
+    for name, got in frequency_buffers(model, architecture).items():
         # Casting a model to 16 bits rounds its frequencies.
-        if got.shape != want.shape or not torch.allclose(got.cpu().float(), want, rtol=2**-7, atol=2**-24):
-            raise ValueError("model.rotary_emb.inv_freq is not what the model's configuration gives")
-
-
-@cache
-def _classes(model_type: str) -> dict[str, tuple[type[nn.Module], ...]]:
-    """By the last word of a module's name."""
-    modeling = importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
-    family = ARCHITECTURES[model_type].removesuffix("ForCausalLM")
-    own = {
-        "": "ForCausalLM",
-        "model": "Model",
-        "layer": "DecoderLayer",
-        "attn": "Attention",
-        "mlp": "MLP",
-        "norm": "RMSNorm",
-        "layernorm": "RMSNorm",
-        "emb": "RotaryEmbedding",
-    }
-    return {
-        **{word: (getattr(modeling, family + suffix),) for word, suffix in own.items()},
-        "tokens": (nn.Embedding,),
-        "proj": (nn.Linear,),
-        "head": (nn.Linear,),
-        "fn": (nn.SiLU, type(modeling.ACT2FN["silu"])),
-    }
+        if not got.is_meta and not any(
+            got.shape == want.shape and torch.allclose(got.cpu().float(), want, rtol=2**-7, atol=2**-24)
+            for want in wanted
+        ):
+            raise ValueError(f"{name} is not what the model's configuration gives")
 
 
 def _added_code(module: nn.Module) -> Iterator[object]:

@@ -25,7 +25,7 @@ def read_rotary(config: Any, layer_type: str | None = None) -> Rotary:
     rope = config.rope_parameters if layer_type is None else config.rope_parameters[layer_type]
     if (kind := rope.get("rope_type")) not in ROPE_TYPES:
         raise ValueError(f"rope_type {kind} is not supported; these are: {', '.join(ROPE_TYPES)}")
-    if kind == "yarn" and rope.get("factor") is None:
+    if kind in ("yarn", "longrope") and rope.get("factor") is None:
         rope = {**rope, "factor": config.max_position_embeddings / rope["original_max_position_embeddings"]}
     for name in ("rope_theta", *(() if kind == "default" else ("factor",))):
         if not 0 < rope[name] < math.inf:
@@ -87,12 +87,24 @@ def _yarn(rope: Parameters, powers: list[float]) -> Rotary:
     return Rotary(tuple(scaled(pair, power) for pair, power in enumerate(powers)), float(attention_factor))
 
 
+def _longrope(rope: Parameters, powers: list[float]) -> Rotary:
+    """For texts up to the original length. Longer ones take other factors, for their first tokens too."""
+    factors, original = rope["short_factor"], rope["original_max_position_embeddings"]
+    if len(factors) != len(powers) or not all(0 < factor < math.inf for factor in factors):
+        raise ValueError(f"the setting short_factor needs {len(powers)} numbers above 0")
+    if (attention_factor := rope.get("attention_factor")) is None:
+        attention_factor = 1.0 if rope["factor"] <= 1 else math.sqrt(1 + _log(rope["factor"]) / _log(original))
+    frequencies = (_over(1, _times(factor, power)) for factor, power in zip(factors, powers, strict=True))
+    return Rotary(tuple(frequencies), float(attention_factor))
+
+
 # The other types change their frequencies as a sequence grows, so a row would depend on the rows after it.
 ROPE_TYPES: dict[str, Callable[[Parameters, list[float]], Rotary]] = {
     "default": _default,
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
 }
 
 

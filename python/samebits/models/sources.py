@@ -1,21 +1,27 @@
 """Where a decoder's weights live: all in memory of its own, or all in a transformers model that may change."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from samebits.models.config import ModelConfig
-from samebits.models.modules import require_configured_frequencies, require_plain_modules
+from samebits.models.architectures import read_architecture
+from samebits.models.modules import (
+    Expected,
+    expected_modules,
+    frequency_buffers,
+    require_configured_frequencies,
+    require_plain_modules,
+)
 from samebits.models.optimizers import install_step_hooks, stepped_parameters
 from samebits.models.transformer import Transformer
-from samebits.models.weights import copy_weights, share_weights
+from samebits.models.updates import write_weights
+from samebits.models.weights import sharing
 from samebits.ops.library import dtype_name
 from samebits.ops.linear import LinearMode
-from samebits.ops.quantized_weight import WeightFormat
 
 
 def finish_queued_work(device: torch.device) -> None:
@@ -29,35 +35,65 @@ def stray_tensor(state: dict[str, Tensor], device: torch.device, dtype: torch.dt
     return next((name for name, tensor in state.items() if tensor.dtype != dtype or tensor.device != device), None)
 
 
+class Use(NamedTuple):
+    model: Transformer
+    require_unchanged: Callable[[], None]
+    """Raises if a weight was written since the use began: cached keys and later rows would be two models'."""
+
+
+class _Calls:
+    """Keeps `load_weights` and the calls that read the weights apart."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._open: set[object] = set()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Calls, ()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        with self._lock:
+            self._open.add(call := object())
+        try:
+            yield
+        finally:
+            self._open.remove(call)  # with no lock: the collector may close a stream at any time
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        with self._lock:
+            if self._open:
+                raise RuntimeError("load_weights cannot run during a call: finish or close every stream first")
+            yield
+
+
 class OwnedModel:
     """A copy of every weight, with q, k and v joined into one matrix, and gate and up into another."""
 
-    def __init__(
-        self, config: ModelConfig, state: dict[str, Tensor], device: torch.device, dtype: torch.dtype, mode: LinearMode,
-        quantize: WeightFormat | None = None,
-    ) -> None:  # fmt: skip
-        """Empties `state` as it goes, which frees each tensor that nobody else holds."""
-        self._transformer = Transformer(config, copy_weights(config, state, device, dtype, quantize), mode)
-        finish_queued_work(device)
+    def __init__(self, transformer: Transformer) -> None:
+        self._transformer, self._calls = transformer, _Calls()
+        self.device, self.dtype = transformer.embedding.device, transformer.embedding.dtype
+        finish_queued_work(self.device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self.device = self._transformer.embedding.device  # torch.load may have moved it
         finish_queued_work(self.device)
-
-    @property
-    def device(self) -> torch.device:
-        return self._transformer.weights.embedding.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._transformer.weights.embedding.dtype
 
     def current(self) -> Transformer:
         return self._transformer
 
     @contextmanager
-    def in_use(self) -> Iterator[Transformer]:
-        yield self._transformer
+    def in_use(self) -> Iterator[Use]:
+        with self._calls.reading():
+            yield Use(self._transformer, lambda: None)
+
+    def load(self, state_dict: Mapping[str, Tensor], strict: bool) -> None:
+        with self._calls.writing():
+            targets = {name: part for stored in self._transformer.stored for name, part in stored.parts().items()}
+            write_weights(self._transformer.architecture, targets, state_dict, strict)
+            finish_queued_work(self.device)
 
 
 class _Reading(NamedTuple):
@@ -67,6 +103,7 @@ class _Reading(NamedTuple):
     tensors: dict[str, Tensor]
     mirrors: list[tuple[Tensor, Tensor]]
     """A contiguous copy of each weight that is not, and that weight."""
+    modules: dict[str, Expected]
     transformer: Transformer
 
 
@@ -75,7 +112,8 @@ class SharedModel:
 
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, mode: LinearMode) -> None:
         self._model, self.device, self.dtype, self._mode = model, device, dtype, mode
-        self._lock = threading.Lock()
+        self._architecture, _ = read_architecture(model.config)
+        self._lock, self._calls = threading.Lock(), _Calls()
         install_step_hooks()
         self._reading: _Reading | None = self._read(None)
 
@@ -93,17 +131,28 @@ class SharedModel:
         return self._refreshed().transformer
 
     @contextmanager
-    def in_use(self) -> Iterator[Transformer]:
-        """Raises at the end if a weight was written meanwhile: cached keys and later rows would be two models'."""
-        with stepped_parameters() as stepped:
+    def in_use(self) -> Iterator[Use]:
+        with self._calls.reading(), stepped_parameters() as stepped:
             reading = self._refreshed()
             versions = {name: tensor._version for name, tensor in reading.tensors.items() if not tensor.is_inference()}
-            yield reading.transformer
-        written = [name for name, version in versions.items() if reading.tensors[name]._version != version]
-        if stepped:
-            written += [name for name, parameter in self._model.named_parameters() if id(parameter) in stepped]
-        if written:
-            raise RuntimeError(f"the model's {written[0]} was written during the call: update weights between calls")
+
+            def require_unchanged() -> None:
+                written = [name for name, version in versions.items() if reading.tensors[name]._version != version]
+                if stepped:
+                    written += [name for name, weight in self._model.named_parameters() if id(weight) in stepped]
+                if written:
+                    raise RuntimeError(
+                        f"the model's {written[0]} was written during the call: update weights between calls"
+                    )
+
+            yield Use(reading.transformer, require_unchanged)
+
+    def load(self, state_dict: Mapping[str, Tensor], strict: bool) -> None:
+        with self._calls.writing():
+            reading = self._refreshed()
+            targets = {name: reading.tensors[name] for stored in reading.transformer.stored for name in stored.lengths}
+            write_weights(self._architecture, targets, state_dict, strict)
+            finish_queued_work(self.device)
 
     def _refreshed(self) -> _Reading:
         with self._lock:
@@ -111,28 +160,31 @@ class SharedModel:
             return self._reading
 
     def _read(self, last: _Reading | None) -> _Reading:
-        model = self._model
-        state = model.state_dict(keep_vars=True)
+        model, architecture = self._model, self._architecture
+        state = architecture.text_tensors(model.state_dict(keep_vars=True))
         if (name := stray_tensor(state, self.device, self.dtype)) is not None:
             raise ValueError(
                 f"the model's {name} is now {dtype_name(state[name].dtype)} on {state[name].device}, but this Decoder "
                 f"shares its weights as {dtype_name(self.dtype)} on {self.device}: move it back, or make a new Decoder"
             )
-        inv_freq = model.model.rotary_emb.inv_freq
         layout: list[object] = [(name, t.data_ptr(), t.shape, t.stride()) for name, t in state.items()]
-        layout.append((inv_freq.data_ptr(), inv_freq.is_inference() or inv_freq._version))
+        layout += [
+            (t.data_ptr(), t.is_inference() or t._version) for t in frequency_buffers(model, architecture).values()
+        ]
         layout.append(repr(vars(model.config)))  # transformers reads some settings, such as a window, at every call
         if last is not None and last.layout == layout:
-            require_plain_modules(model, last.transformer.config)
+            require_plain_modules(model, architecture, last.modules)
             with torch.inference_mode():
                 for mirror, weight in last.mirrors:
                     mirror.copy_(weight)
             return last
 
-        config = ModelConfig.from_transformers(model.config)
-        require_plain_modules(model, config)
-        require_configured_frequencies(model, config)
+        _, config = read_architecture(model.config)
+        modules = expected_modules(architecture, model.config)
+        require_plain_modules(model, architecture, modules)
+        require_configured_frequencies(model, architecture, config)
         tensors = {name: tensor.detach() for name, tensor in state.items()}
-        weights, mirrors = share_weights(config, dict(tensors), self.device)
+        mirrors: list[tuple[Tensor, Tensor]] = []
+        transformer = Transformer.build(architecture, config, sharing(dict(tensors), mirrors), self._mode)
         finish_queued_work(self.device)
-        return _Reading(layout, tensors, mirrors, Transformer(config, weights, self._mode))
+        return _Reading(layout, tensors, mirrors, modules, transformer)

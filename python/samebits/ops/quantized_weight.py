@@ -169,6 +169,15 @@ def join(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
     return replace(first, codes=codes, scales=torch.cat([part.scales for part in parts]), shape=shape)
 
 
+def split(whole: QuantizedWeight, outputs: Sequence[int]) -> list[QuantizedWeight]:
+    """Views of the parts that `join` took, given each one's outputs."""
+    tiles = [count_of(count, TILE) for count in outputs]
+    return [
+        replace(whole, codes=codes, scales=scales, shape=(count, whole.shape[1]))
+        for count, codes, scales in zip(outputs, whole.codes.split(tiles), whole.scales.split(tiles), strict=True)
+    ]
+
+
 def float8_group_size(scale_per: ScalePer, inputs: int) -> int:
     return BLOCK if scale_per == "block" else max(count_of(inputs, CHUNK), 1) * CHUNK
 

@@ -5,12 +5,15 @@ from torch import Tensor
 from samebits.ops.library import ops, output_like, refuse_gradients
 
 
-def embed(table: Tensor, ids: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """Rows of `table [V, H]` at `ids [...]`, as `[..., H]`. An id outside the table gives zeros."""
+def embed(table: Tensor, ids: Tensor, *, scale: float = 1.0, out: Tensor | None = None) -> Tensor:
+    """Rows of `table [V, H]` at `ids [...]`, as `[..., H]`. An id outside the table gives zeros.
+
+    `scale` multiplies them, in float32 and rounded once.
+    """
     refuse_gradients("embed", table=table, out=out)
     if out is None:
         out = table.new_empty(size=(*ids.shape, *table.shape[-1:]))
-    ops.embed.default(out, table, ids)
+    ops.embed.default(out, table, ids, scale)
     return out
 
 
@@ -51,6 +54,14 @@ def gated_silu(gate: Tensor, up: Tensor, *, out: Tensor | None = None) -> Tensor
     refuse_gradients("gated_silu", gate=gate, up=up, out=out)
     out = output_like(gate, out)
     ops.gated_silu.default(out, gate, up)
+    return out
+
+
+def gated_gelu(gate: Tensor, up: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`gelu(gate, approximate="tanh") * up` for two tensors `[..., F]`, and otherwise as `gated_silu`."""
+    refuse_gradients("gated_gelu", gate=gate, up=up, out=out)
+    out = output_like(gate, out)
+    ops.gated_gelu.default(out, gate, up)
     return out
 
 

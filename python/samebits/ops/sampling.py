@@ -80,6 +80,22 @@ def sample(
     return out
 
 
+def top_tokens(logits: Tensor, count: int, *, out: Tensor | None = None) -> Tensor:
+    """The ids of the `count` best logits of each row of `logits [..., V]`, best first, as int32 `[..., count]`.
+
+    Of equal logits, the lower id is the better. -1 fills the places past `V`, and a row with a NaN or no finite logit.
+    """
+    refuse_gradients("top_tokens", logits=logits)
+    if count < 0:
+        raise RuntimeError(f"top_tokens: count needs to be 0 or more, got {count}")
+    if out is None:
+        out = logits.new_empty(size=(*logits.shape[:-1], count), dtype=torch.int32)
+    elif out.shape[-1:] != (count,):
+        raise RuntimeError(f"top_tokens: out needs shape {[*logits.shape[:-1], count]}, got {list(out.shape)}")
+    ops.top_tokens.default(out, logits)
+    return out
+
+
 def log_probs(logits: Tensor, ids: Tensor, *, temperature: float | Tensor = 1.0, out: Tensor | None = None) -> Tensor:
     """The log-softmax of each row of `logits [..., V] / temperature` at its `ids`, as float32 of their shape.
 

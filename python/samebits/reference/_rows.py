@@ -1,13 +1,15 @@
 """The ops that take each row by itself."""
 
+import math
+
 import torch
 from torch import Tensor
 
 
-def embed(table: Tensor, ids: Tensor) -> Tensor:
+def embed(table: Tensor, ids: Tensor, *, scale: float = 1.0) -> Tensor:
     out = table.new_zeros((*ids.shape, table.shape[1]))
     known = (ids >= 0) & (ids < len(table))
-    out[known] = table[ids[known]]
+    out[known] = (table[ids[known]].double() * scale).to(table.dtype)
     return out
 
 
@@ -24,6 +26,11 @@ def add_rmsnorm(
 
 def gated_silu(gate: Tensor, up: Tensor) -> Tensor:
     return (torch.nn.functional.silu(gate.double()) * up.double()).to(gate.dtype)
+
+
+def gated_gelu(gate: Tensor, up: Tensor) -> Tensor:
+    x = gate.double()  # 1 + tanh(u) is 2 sigmoid(2u), which does not cancel below zero
+    return (x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)) * up.double()).to(gate.dtype)
 
 
 def rope(

@@ -69,6 +69,12 @@ def sample(
     return ids.gather(-1, winner).masked_fill(~usable, -1)[..., 0].int()
 
 
+def top_tokens(logits: Tensor, count: int) -> Tensor:
+    usable = logits.isfinite().any(-1, keepdim=True) & ~logits.isnan().any(-1, keepdim=True)
+    ids = (logits.double() + 0.0).argsort(descending=True, stable=True).masked_fill(~usable, -1)
+    return torch.nn.functional.pad(ids, (0, count - logits.shape[-1]), value=-1).int()
+
+
 def log_probs(logits: Tensor, ids: Tensor, *, temperature: float | Tensor = 1.0) -> Tensor:
     """float64 for float64 logits, and otherwise float32."""
     heat = _by_row(temperature, logits)

@@ -1,13 +1,15 @@
-"""embed, rmsnorm, add_rmsnorm, gated_silu and rope."""
+"""embed, rmsnorm, add_rmsnorm, the gated activations and rope."""
 
 import pytest
 import torch
+from torch.nn import functional
 
 import samebits
 from samebits import reference
 from support import INF, NAN, assert_accurate, assert_same_bits, ints, misaligned
 
 WIDTHS = [1, 7, 64, 576, 4096, 8195]
+ACTIVATIONS = {"gated_silu": functional.silu, "gated_gelu": lambda x: functional.gelu(x, approximate="tanh")}
 
 
 def frequencies(rotary_dim, base=10000.0):
@@ -22,6 +24,13 @@ def test_embed(device, dtype, width, index_dtype):
     assert_same_bits(reference.embed(table, ids), want)
     assert_same_bits(samebits.embed(table, ids), want)
     assert_same_bits(samebits.embed(misaligned(table), ids, out=misaligned(want + NAN)), want)
+
+
+def test_embed_scales_in_float32_and_rounds_once(device, dtype):
+    table, ids = torch.randn(10, 77).to(dtype), ints([3, -1, 9])
+    want = (samebits.embed(table, ids).float() * 33.94).to(dtype)
+    assert_same_bits(samebits.embed(table, ids, scale=33.94), want)
+    torch.testing.assert_close(reference.embed(table, ids, scale=33.94), want)
 
 
 def test_embed_does_not_wrap_large_ids(device):
@@ -62,18 +71,21 @@ def test_add_rmsnorm_has_the_bits_of_its_steps(device, dtype, width):
 
 
 @pytest.mark.parametrize("width", WIDTHS)
-def test_gated_silu(device, dtype, width):
-    gate, up = (4 * torch.randn(3, 2 * width)).to(dtype).chunk(2, -1)
-    got, exact = samebits.gated_silu(gate, up), reference.gated_silu(gate.double(), up)
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_gated_activations(device, dtype, width, name):
+    op, (gate, up) = getattr(samebits, name), (4 * torch.randn(3, 2 * width)).to(dtype).chunk(2, -1)
+    got, exact = op(gate, up), getattr(reference, name)(gate.double(), up)
+    torch.testing.assert_close(exact, ACTIVATIONS[name](gate.double()) * up)
     assert_accurate(got, exact, exact.to(dtype))
-    assert_same_bits(samebits.gated_silu(gate[1, -1:], up[1, -1:]), got[1, -1:])
-    assert_same_bits(samebits.gated_silu(gate, up, out=gate), got)
+    assert_same_bits(op(gate[1, -1:], up[1, -1:]), got[1, -1:])
+    assert_same_bits(op(gate, up, out=gate), got)
 
 
-def test_gated_silu_extremes(device, dtype):
+@pytest.mark.parametrize("op", [samebits.gated_silu, samebits.gated_gelu])
+def test_gated_extremes(device, dtype, op):
     gate = torch.tensor([-60000, -200, 0, 200, INF, NAN], dtype=dtype)
     want = torch.tensor([0, 0, 0, 200, INF, NAN], dtype=dtype)
-    torch.testing.assert_close(samebits.gated_silu(gate, torch.ones_like(gate)), want, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(op(gate, torch.ones_like(gate)), want, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(("head_dim", "rotary_dim"), [(2, 2), (64, 64), (128, 128), (81, 34), (8, 0)])

@@ -1,4 +1,4 @@
-"""select, sample and log_probs, on drawn calls."""
+"""select, sample, log_probs and top_tokens, on drawn calls."""
 
 import torch
 
@@ -71,3 +71,17 @@ def test_log_probs(draw, device):
     inputs, [got] = check_some_rows(draw, device, "log_probs", lambda rows: unwritten((rows, *listed)), by_row, {})
     exact = reference.log_probs(**inputs | {"logits": inputs["logits"].double()})
     torch.testing.assert_close(got.double(), exact, atol=5e-7, rtol=5e-7, equal_nan=True)
+
+
+@drawn(percent=3)
+def test_top_tokens(draw, device):
+    logits, count = draw_logits(draw), draw.size("count", 1, 256)
+    inputs, ids = check_some_rows(
+        draw,
+        device,
+        "top_tokens",
+        lambda rows: unwritten((rows, count), torch.int32),
+        {"logits": logits},
+        {"count": count},
+    )
+    assert_same_bits(ids, [reference.top_tokens(**inputs)])

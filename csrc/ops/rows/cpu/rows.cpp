@@ -10,21 +10,27 @@ namespace {
 
 template <class T>
 void embed_row(const EmbedParams& p, int64_t row) {
-  if (const T* source = p.source<T>(row)) {
-    std::memcpy(p.out.row<T>(row), source, p.width * sizeof(T));
+  const T* source = p.source<T>(row);
+  T* out = p.out.row<T>(row);
+  if (!source) {
+    std::memset(out, 0, p.width * sizeof(T));
+  } else if (p.scale == 1) {
+    std::memcpy(out, source, p.width * sizeof(T));
   } else {
-    std::memset(p.out.row<T>(row), 0, p.width * sizeof(T));
+    for (int64_t i = 0, left = p.width; left > 0; i += kVec, left -= kVec)
+      store_first(out + i, load_first(source + i, left) * splat(p.scale), left);
   }
 }
 
 template <class T>
-void gated_silu_row(const GatedSiluParams& p, int64_t row) {
+void gated_row(const GatedParams& p, int64_t row) {
   const T *gates = p.gate.row<T>(row), *ups = p.up.row<T>(row);
   T* out = p.out.row<T>(row);
   for (int64_t i = 0, left = p.width; left > 0; i += kVec, left -= kVec) {
     const Vec gate = load_first(gates + i, left);
-    const Vec silu = gate / (splat(1) + exp2(gate * splat(-kLog2e)));
-    store_first(out + i, silu * load_first(ups + i, left), left);
+    const Vec logit = p.gelu ? gate * fma(gate * gate, splat(kGeluCubic), splat(kGeluLinear)) : gate;
+    const Vec activated = gate / (splat(1) + exp2(logit * splat(-kLog2e)));
+    store_first(out + i, activated * load_first(ups + i, left), left);
   }
 }
 
@@ -47,10 +53,10 @@ void launch(Backend<isa> backend, const RmsnormParams& p) {
 }
 
 template <Isa isa>
-void launch(Backend<isa> backend, const GatedSiluParams& p) {
+void launch(Backend<isa> backend, const GatedParams& p) {
   with_element(p.dtype, [&](auto element) {
     parallel_for(backend.context, p.rows, kElementWork * p.width,
-                 [&](int64_t row) { gated_silu_row<decltype(element)>(p, row); });
+                 [&](int64_t row) { gated_row<decltype(element)>(p, row); });
   });
 }
 
@@ -64,7 +70,7 @@ void launch(Backend<isa> backend, const RopeParams& p) {
 
 template void launch(Backend<kIsa>, const EmbedParams&);
 template void launch(Backend<kIsa>, const RmsnormParams&);
-template void launch(Backend<kIsa>, const GatedSiluParams&);
+template void launch(Backend<kIsa>, const GatedParams&);
 template void launch(Backend<kIsa>, const RopeParams&);
 
 }  // namespace samebits::cpu

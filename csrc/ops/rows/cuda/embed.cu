@@ -15,7 +15,12 @@ __global__ void __launch_bounds__(kThreads) embed_kernel(const __grid_constant__
   take_turn();
   const T* source = p.source<T>(blockIdx.x);
   for (int64_t i = threadIdx.x * kStep; i < p.width; i += kThreads * kStep) {
-    Chunk<T>::load(source + i, source ? p.width - i : 0).store(out + i, p.width - i);
+    Chunk<T> chunk = Chunk<T>::load(source + i, source ? p.width - i : 0);
+    if (source && p.scale != 1) {
+#pragma unroll
+      for (int j = 0; j < kStep; ++j) chunk.values[j] = narrow<T>(chunk[j] * p.scale);
+    }
+    chunk.store(out + i, p.width - i);
   }
 }
 

@@ -1,4 +1,5 @@
-// sample and log_probs. A thread owns whole rows. ops/sampling/params.h has the steps; these are the sweeps.
+// sample, log_probs and top_tokens. A thread owns whole rows. ops/sampling/params.h has the steps; these are the
+// sweeps.
 #include "ops/sampling/params.h"
 
 #include "core/cpu/parallel.h"
@@ -61,6 +62,14 @@ class RowSweeps {
     return winner;
   }
 
+  Rank best_below(Rank ceiling, Rank floor) const {
+    Rank best = 0;
+    sweep(ranking_.least_logit(floor), [&](float logit, int id) {
+      if (const Rank rank = ranking_.rank(logit, id); rank < ceiling) best = greater(best, rank);
+    });
+    return best;
+  }
+
  private:
   // Passes over 16 logits at once when all are below `least`, which the body may raise.
   template <class Body>
@@ -111,6 +120,12 @@ void launch(Backend<isa> backend, const LogProbsParams& p) {
   });
 }
 
+template <Isa isa>
+void launch(Backend<isa> backend, const TopTokensParams& p) {
+  for_each_row(backend.context, p.in, [&](int64_t row, const auto& sweeps) { p.list(row, sweeps, true); });
+}
+
+template void launch(Backend<kIsa>, const TopTokensParams&);
 template void launch(Backend<kIsa>, const SampleParams&);
 template void launch(Backend<kIsa>, const LogProbsParams&);
 

@@ -1,6 +1,6 @@
-// sample and log_probs. A team of up to 8 blocks owns one row. ops/sampling/params.h has the steps; these are the
-// sweeps. Each ends with every thread of the team holding the same result, so all take the same branches. top-k first
-// narrows the row to a few hundred survivors, and the sweeps after it read only those.
+// sample, log_probs and top_tokens. A team of up to 8 blocks owns one row. ops/sampling/params.h has the steps; these
+// are the sweeps. Each ends with every thread of the team holding the same result, so all take the same branches. top-k
+// first narrows the row to a few hundred survivors, and the sweeps after it read only those.
 #include "core/cuda/launch.cuh"
 #include "core/cuda/reduce.cuh"
 #include "ops/sampling/cuda/own_columns.cuh"
@@ -18,16 +18,15 @@ struct Mass {
   SAMEBITS_DEVICE void join(const Mass& other) { total += other.total; }
 };
 
-// The least of the joined ranks. It is held inverted, so that zeros are the identity.
-struct Bound {
-  uint64_t inverted;
+struct Highest {
+  Rank rank;
 
-  SAMEBITS_DEVICE void join(const Bound& other) { inverted = greater(inverted, other.inverted); }
+  SAMEBITS_DEVICE void join(const Highest& other) { rank = greater(rank, other.rank); }
 };
 
 struct Shared {
   JoinSpace<Survey> survey;
-  JoinSpace<Bound> bound;
+  JoinSpace<Highest> highest;
   JoinSpace<Mass> mass;
   JoinSpace<Winner> winner;
   int counts[2][Digits::kMost];  // by turns, like JoinSpace::block
@@ -71,7 +70,7 @@ class RowSweeps {
       max = fmaxf(max, __shfl_xor_sync(kFullMask, max, gap));
     const Rank rank = max > -INFINITY ? ranking_.rank(max, 0) - ranking_.id_mask() : 0;
     if (threadIdx.x == 0) shared_.survivor_count = 0;
-    const Rank bound = ~join_team(team_, shared_.bound, next_turn(), Bound{~rank}).inverted;
+    const Rank bound = ~join_team(team_, shared_.highest, next_turn(), Highest{~rank}).rank;  // the least
     if (bound != 0) gather_survivors(ranking_.least_logit(bound));
     return bound;
   }
@@ -123,6 +122,14 @@ class RowSweeps {
         ranking_.least_logit(floor), [&](float logit, int id) { return race.may_beat(winner, logit, id); },
         [&](float logit, int id) { race.enter(winner, logit, id, floor); });
     return join_team(team_, shared_.winner, next_turn(), winner);
+  }
+
+  SAMEBITS_DEVICE Rank best_below(Rank ceiling, Rank floor) {
+    Highest best{};
+    sweep(ranking_.least_logit(floor), [&](float logit, int id) {
+      if (const Rank rank = ranking_.rank(logit, id); rank < ceiling) best.join({rank});
+    });
+    return join_team(team_, shared_.highest, next_turn(), best).rank;
   }
 
  private:
@@ -178,6 +185,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1) row_kernel(const __grid_consta
   if constexpr (std::is_same_v<Params, SampleParams>) {
     const int token = p.token(row, sweeps);
     if (team.member == 0 && threadIdx.x == 0) *p.out.template row<int32_t>(row) = token;
+  } else if constexpr (std::is_same_v<Params, TopTokensParams>) {
+    p.list(row, sweeps, team.member == 0 && threadIdx.x == 0);
   } else {
     p.store(row, p.normalizer(row, sweeps), team.member * blockDim.x + threadIdx.x, team.blocks * blockDim.x,
             [&](int64_t id) { return sweeps.logit(id); });
@@ -206,5 +215,7 @@ void launch_rows(const char* op, const Backend& backend, const Params& p) {
 void launch(const Backend& backend, const SampleParams& p) { launch_rows("sample", backend, p); }
 
 void launch(const Backend& backend, const LogProbsParams& p) { launch_rows("log_probs", backend, p); }
+
+void launch(const Backend& backend, const TopTokensParams& p) { launch_rows("top_tokens", backend, p); }
 
 }  // namespace samebits::cuda

@@ -9,38 +9,58 @@ from samebits import DeviceFacts
 from samebits.check.inputs import Inputs
 from samebits.check.spec import Arguments, Call, OpSpec
 
+# A text that draws, one whose prompt ends here, a chunk with logits, a text at its limit, and padding.
+_ENTRIES = [[2, -1, 0, -1], [1, 3, 0, -1], [0, 2, 6, 9], [3, -1, 0, -1], [-1, 0, 0, 0]]
+
 
 def _texts(inputs: Inputs) -> Arguments:
     return {
         "texts": inputs.integers(0, 4, 4, 30, dtype=torch.int32),
-        "lengths": inputs.ints([20, 1, 28, 9]),
-        "limits": inputs.ints([30, 9, 30, 0]),
+        "lengths": inputs.ints([20, 9, 27, 9]),
+        "limits": inputs.ints([30, 29, 30, 9]),
     }
+
+
+def _planned(inputs: Inputs) -> Arguments:
+    return _texts(inputs) | {"entries": inputs.ints([field for entry in _ENTRIES for field in entry]).view(5, 4)}
 
 
 def _unwritten(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def _call(name: str, arguments: Arguments) -> Call:
+    return Call(name, arguments, across_sequences=tuple(arguments))
+
+
 def _look_up(inputs: Inputs, _: DeviceFacts) -> Iterator[Call]:
-    yield Call("four texts", {"drafts": _unwritten(4, 3)} | _texts(inputs))
+    yield _call("five entries", {"drafts": _unwritten(5, 3)} | _planned(inputs))
 
 
 def _pack(inputs: Inputs, _: DeviceFacts) -> Iterator[Call]:
-    arguments = {"rows": _unwritten(4, 17), "row_seeds": _unwritten(17, dtype=torch.int64)}
-    arguments |= {"row_offsets": _unwritten(5), "seq_lens": _unwritten(4)} | _texts(inputs)
-    arguments |= {"drafts": inputs.integers(-1, 4, 4, 3, dtype=torch.int32), "seeds": inputs.integers(0, 99, 4)}
-    yield Call("four texts", arguments, across_sequences=tuple(arguments))
+    for name, width, for_drafter in (("target", 3, False), ("first draft", 0, True), ("third draft", 2, True)):
+        arguments = {"rows": _unwritten(3, 24), "draws": _unwritten(4, 13), "row_settings": _unwritten(13, 2)}
+        arguments |= {"block_table": _unwritten(5, 8), "row_offsets": _unwritten(6), "logit_offsets": _unwritten(6)}
+        tables = {"drafts": (5, width), "pages": (4, 8), "settings": (4, 2)}
+        arguments |= {table: inputs.integers(0, 9, *shape, dtype=torch.int32) for table, shape in tables.items()}
+        options = {"seq_lens": _unwritten(5), "page_size": 4, "for_drafter": for_drafter}
+        yield _call(name, arguments | options | _planned(inputs))
+
+
+def _penalize(inputs: Inputs, _: DeviceFacts) -> Iterator[Call]:
+    draws = inputs.ints([0, 0, 0, 2, 0, 1, 29, 20, 1, 0, 0, 0]).view(4, 3)
+    arguments = {"out": _unwritten(3, 9001, dtype=torch.float32), "logits": inputs.normal(3, 9001), "draws": draws}
+    settings = {"penalties": inputs.fractions(3, 3) + 0.5, "prompt_lengths": inputs.ints([3, 18, 1])}
+    yield _call("three rows", arguments | settings | _texts(inputs))
 
 
 def _accept(inputs: Inputs, _: DeviceFacts) -> Iterator[Call]:
-    lists = {"tokens": [1] * 9, "picks": [1] * 8 + [2], "row_offsets": [0, 4, 7, 9, 9]}
-    arguments = {"counts": _unwritten(4), "is_end": inputs.ints(range(4)) == 2} | _texts(inputs)
-    arguments |= {name: inputs.ints(values) for name, values in lists.items()}
-    yield Call("four texts", arguments, across_sequences=tuple(lists))
+    arguments = {"counts": _unwritten(5), "picks": inputs.integers(0, 2, 13, dtype=torch.int32)} | _planned(inputs)
+    arguments["texts"] %= 2
+    yield _call("five entries", arguments | {"logit_offsets": inputs.ints([0, 3, 7, 10, 11, 11])})
 
 
 SPECS = [
     OpSpec(name, calls, library="_samebits_rounds")
-    for name, calls in (("look_up", _look_up), ("pack", _pack), ("accept", _accept))
+    for name, calls in (("look_up", _look_up), ("pack", _pack), ("penalize", _penalize), ("accept", _accept))
 ]

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -42,6 +43,7 @@ def _embed_in_full(inputs: Inputs) -> Iterator[Arguments]:
 
 def _embed_calls(inputs: Inputs, _: DeviceFacts) -> Iterator[Call]:
     yield Call("ids on both sides of the table", {"table": inputs.normal(9, 2101), "ids": inputs.integers(-1, 10, 23)})
+    yield Call("scaled", {"table": inputs.normal(9, 2101), "ids": inputs.integers(-1, 10, 23), "scale": 33.75})
 
 
 def _embed_limits(inputs: Inputs) -> Iterator[Limit]:
@@ -77,9 +79,9 @@ def _add_rmsnorm_cases(inputs: Inputs) -> Iterator[Case]:
     yield Case.of(ours, ["br-"] * 2, tensors, written=("out", "residual"), torch_kernel=theirs)
 
 
-def _gated_silu_cases(inputs: Inputs) -> Iterator[Case]:
+def _gated_cases(name: str, activation: Callable[[Tensor], Tensor], inputs: Inputs) -> Iterator[Case]:
     def theirs(gate: Tensor, up: Tensor, **_: Tensor) -> Results:
-        return (functional.silu(gate) * up,)
+        return (activation(gate) * up,)
 
     shape = (*batch_and_rows(inputs), row_width(inputs))
     tensors = {
@@ -87,7 +89,7 @@ def _gated_silu_cases(inputs: Inputs) -> Iterator[Case]:
         "up": ("brh", inputs.normal(*shape)),
         "out": ("brh", inputs.blank(*shape)),
     }
-    yield Case.of(wrapper_kernel("gated_silu"), ["brh"], tensors, torch_kernel=theirs)
+    yield Case.of(wrapper_kernel(name), ["brh"], tensors, torch_kernel=theirs)
 
 
 def _columnwise(name: str, cases: Callable[[Inputs], Iterator[Case]], *operands: str, is_norm: bool) -> OpSpec:
@@ -155,10 +157,18 @@ def _rope_limits(inputs: Inputs) -> Iterator[Limit]:
 
 
 SPECS = [
-    OpSpec("embed", _embed_calls, _embed_cases, _embed_example, _embed_in_full, _embed_limits, any_rank=("ids",)),
+    OpSpec(
+        "embed", _embed_calls, _embed_cases, _embed_example, _embed_in_full, _embed_limits, any_rank=("ids",),
+        bad_options={"scale": NOT_FINITE},
+    ),
     _columnwise("rmsnorm", _rmsnorm_cases, "x", is_norm=True),
     _columnwise("add_rmsnorm", _add_rmsnorm_cases, "x", "residual", is_norm=True),
-    _columnwise("gated_silu", _gated_silu_cases, "gate", "up", is_norm=False),
+    *(
+        _columnwise(name, partial(_gated_cases, name, activation), "gate", "up", is_norm=False)
+        for name, activation in (
+            ("gated_silu", functional.silu), ("gated_gelu", partial(functional.gelu, approximate="tanh")),
+        )
+    ),
     OpSpec(
         "rope", _rope_calls, _rope_cases, _rope_example, _rope_in_full, _rope_limits,
         bad_options={"attention_factor": NOT_FINITE},

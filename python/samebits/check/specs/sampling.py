@@ -1,4 +1,4 @@
-"""From logits to tokens: select, sample and log_probs."""
+"""From logits to tokens: select, sample, log_probs and top_tokens."""
 
 import math
 from collections.abc import Iterator
@@ -145,6 +145,34 @@ def _log_probs_limits(inputs: Inputs) -> Iterator[Limit]:
     yield Limit("logits' width", 1 << 23, {"logits": inputs.blank(0, (1 << 23) + 1), "ids": inputs.ints([])})
 
 
+def _top_tokens_cases(inputs: Inputs) -> Iterator[Case]:
+    def ours(logits: Tensor) -> Results:
+        return (samebits.top_tokens(logits, 20),)
+
+    def theirs(logits: Tensor) -> Results:
+        return (logits.argsort(descending=True, stable=True)[..., :20].int(),)
+
+    yield Case.of(ours, ["br-"], {"logits": ("br-", _logits(inputs))}, torch_kernel=theirs)
+
+
+def _top_tokens_example(inputs: Inputs, size: Size) -> Arguments:
+    return _select_example(inputs, size) | {"count": 5}
+
+
+def _top_tokens_in_full(inputs: Inputs) -> Iterator[Arguments]:
+    yield {"logits": inputs.normal(2, 9), "count": 3, "out": inputs.blank(2, 3, dtype=torch.int32)}
+
+
+def _top_tokens_calls(inputs: Inputs, _: DeviceFacts) -> Iterator[Call]:
+    for (name, logits, wild), count in zip(_logits_of_calls(inputs), (256, 20, 1, 7), strict=True):
+        yield Call(name, {"logits": logits, "count": count}, wild=wild)
+
+
+def _top_tokens_limits(inputs: Inputs) -> Iterator[Limit]:
+    yield Limit("logits' width", 1 << 23, {"logits": inputs.blank(0, (1 << 23) + 1), "count": 1})
+    yield Limit("the count", 256, {"logits": inputs.blank(0, 300), "count": 257})
+
+
 _BAD_TEMPERATURE = {"temperature": [-1.0, *NOT_FINITE]}
 _BAD_FILTERS: Arguments = {"top_k": [-1], "top_p": [0.0, 1.5, math.nan], "min_p": [-0.5, 2.0, math.nan]}
 _of_logits = partial(OpSpec, any_rank=("logits",), steering=("logits", "row_temperature", "row_top_p"))
@@ -158,5 +186,9 @@ SPECS = [
     _of_logits(
         "log_probs", _log_probs_calls, _log_probs_cases, _log_probs_example, _log_probs_in_full, _log_probs_limits,
         bad_options=_BAD_TEMPERATURE,
+    ),
+    _of_logits(
+        "top_tokens", _top_tokens_calls, _top_tokens_cases, _top_tokens_example, _top_tokens_in_full,
+        _top_tokens_limits,
     ),
 ]  # fmt: skip

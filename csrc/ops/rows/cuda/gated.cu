@@ -1,4 +1,4 @@
-// gated_silu. A thread owns 16 bytes of one row.
+// gated_silu and gated_gelu. A thread owns 16 bytes of one row.
 #include "core/cuda/element.cuh"
 #include "core/cuda/launch.cuh"
 #include "ops/rows/params.h"
@@ -10,7 +10,7 @@ constexpr int kThreads = 128;
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    gated_silu_kernel(const __grid_constant__ GatedSiluParams p, unsigned blocks_per_row) {
+    gated_kernel(const __grid_constant__ GatedParams p, unsigned blocks_per_row) {
   constexpr int kStep = 16 / sizeof(T);
   const int64_t row = blockIdx.x / blocks_per_row;
   const int64_t column = (int64_t{blockIdx.x % blocks_per_row} * kThreads + threadIdx.x) * kStep,
@@ -22,18 +22,21 @@ __global__ void __launch_bounds__(kThreads)
   const Chunk<T> gate = Chunk<T>::load(gates, left), up = Chunk<T>::load(ups, left);
   Chunk<T> result;
 #pragma unroll
-  for (int i = 0; i < kStep; ++i) result.values[i] = narrow<T>(gate[i] / (1.0f + expf(-gate[i])) * up[i]);
+  for (int i = 0; i < kStep; ++i) {
+    const float x = gate[i], logit = p.gelu ? x * fmaf(x * x, kGeluCubic, kGeluLinear) : x;
+    result.values[i] = narrow<T>(x / (1.0f + expf(-logit)) * up[i]);
+  }
   result.store(out, left);
 }
 
 }  // namespace
 
-void launch(const Backend& backend, const GatedSiluParams& p) {
+void launch(const Backend& backend, const GatedParams& p) {
   with_element(p.dtype, [&](auto element) {
     const int64_t blocks_per_row = ceil_div<int64_t>(p.width * sizeof element, kThreads * 16);
     const Grid grid{p.rows * blocks_per_row, kThreads, 0, Carveout::kLargest};
-    launch_kernel<gated_silu_kernel<decltype(element)>>("gated_silu", backend, grid, p,
-                                                        static_cast<unsigned>(blocks_per_row));
+    launch_kernel<gated_kernel<decltype(element)>>(p.gelu ? "gated_gelu" : "gated_silu", backend, grid, p,
+                                                   static_cast<unsigned>(blocks_per_row));
   });
 }
 

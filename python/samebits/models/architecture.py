@@ -1,0 +1,38 @@
+"""What one file of `architectures` has to say about a model."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from samebits.models.blocks import Layer
+from samebits.models.config import ModelConfig
+from samebits.models.weights import TensorSource
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model_type: str
+    model_class: str
+    """Both are transformers' names."""
+    read_config: Callable[[Any], ModelConfig]
+    """From the configuration of the text model. It refuses every setting that the blocks would ignore."""
+    layer: Callable[[TensorSource], Layer]
+    """From one layer's tensors. Any that it leaves are refused."""
+    trunk: str = "model"
+    """The module that holds `embed_tokens`, `layers`, `norm` and `rotary_emb`."""
+    unused: tuple[str, ...] = ()
+    """Modules that play no part in text."""
+    own_code: str | None = None
+    """What `auto_map` may name: the makers' code, which transformers has taken in."""
+
+    @property
+    def embedding(self) -> str:
+        return f"{self.trunk}.embed_tokens.weight"
+
+    def is_used(self, name: str) -> bool:
+        return not (self.unused and f"{name}.".startswith(tuple(f"{module}." for module in self.unused)))
+
+    def text_tensors(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in state.items() if self.is_used(name)}

@@ -1,0 +1,51 @@
+"""Gemma 3's text model. Each block has a norm on both sides, and sliding layers have frequencies of their own."""
+
+from dataclasses import replace
+from math import sqrt
+from typing import Any
+
+from samebits.models.architecture import Architecture
+from samebits.models.blocks import Attention, GatedMlp, Layer
+from samebits.models.config import FULL, SLIDING, ModelConfig, layer_kinds, require_settings, usual_config
+from samebits.models.weights import TensorSource
+from samebits.ops.rows import gated_gelu
+
+
+def read_config(config: Any) -> ModelConfig:
+    require_settings(config, hidden_activation=("gelu_pytorch_tanh", "gelu_new"), hidden_act=None)
+    return usual_config(
+        config,
+        layer_kinds(config, [FULL, SLIDING]),
+        attention_scale=1 / sqrt(config.query_pre_attn_scalar),
+        norm_offset=1.0,
+        embedding_scale=sqrt(config.hidden_size),
+    )
+
+
+def layer(tensors: TensorSource) -> Layer:
+    attention, mlp = tensors.under("self_attn"), tensors.under("mlp")
+    return Layer(
+        attention_norm=tensors.take("input_layernorm.weight"),
+        attention=Attention(
+            attention.projections("q_proj", "k_proj", "v_proj"),
+            attention.projection("o_proj"),
+            q_norm=attention.take("q_norm.weight"),
+            k_norm=attention.take("k_norm.weight"),
+        ),
+        after_attention_norm=tensors.take("post_attention_layernorm.weight"),
+        mlp_norm=tensors.take("pre_feedforward_layernorm.weight"),
+        mlp=GatedMlp(mlp.projections("gate_proj", "up_proj"), mlp.projection("down_proj"), gated_gelu),
+        after_mlp_norm=tensors.take("post_feedforward_layernorm.weight"),
+    )
+
+
+GEMMA3 = Architecture("gemma3_text", "Gemma3ForCausalLM", read_config, layer)
+
+# The checkpoints of 4B parameters and more hold a vision model too.
+GEMMA3_WITH_VISION = replace(
+    GEMMA3,
+    model_type="gemma3",
+    model_class="Gemma3ForConditionalGeneration",
+    trunk="model.language_model",
+    unused=("model.vision_tower", "model.multi_modal_projector"),
+)

@@ -1,0 +1,26 @@
+"""Llama 2 and 3, and the many models that use their class, such as SmolLM2."""
+
+from typing import Any
+
+from samebits.models.architecture import Architecture
+from samebits.models.blocks import Attention, GatedMlp, Layer
+from samebits.models.config import FULL, ModelConfig, layer_kinds, require_settings, usual_config
+from samebits.models.weights import TensorSource
+
+
+def read_config(config: Any) -> ModelConfig:
+    require_settings(config, sliding_window=())
+    return usual_config(config, layer_kinds(config, [FULL]))
+
+
+def layer(tensors: TensorSource) -> Layer:
+    attention, mlp = tensors.under("self_attn"), tensors.under("mlp")
+    return Layer(
+        attention_norm=tensors.take("input_layernorm.weight"),
+        attention=Attention(attention.projections("q_proj", "k_proj", "v_proj"), attention.projection("o_proj")),
+        mlp_norm=tensors.take("post_attention_layernorm.weight"),
+        mlp=GatedMlp(mlp.projections("gate_proj", "up_proj"), mlp.projection("down_proj")),
+    )
+
+
+LLAMA = Architecture("llama", "LlamaForCausalLM", read_config, layer)

@@ -1,0 +1,72 @@
+"""Writes a state dict over a model's weights, at their addresses. It checks all of them before it writes any."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from samebits.models.architecture import Architecture
+from samebits.models.weights import Weight, quantized, require_plain_tensor, view_of
+from samebits.ops.library import dtype_name
+from samebits.ops.quantized_weight import QuantizedWeight
+
+_OWNER, _HEAD = "the state dict", "lm_head.weight"
+
+
+@torch.inference_mode()
+def write_weights(
+    architecture: Architecture, targets: Mapping[str, Weight], state_dict: Mapping[str, Tensor], strict: bool
+) -> None:
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"state_dict needs to map names to tensors, got {type(state_dict).__name__}")
+    state = {
+        name: require_plain_tensor(_OWNER, name, tensor.detach() if isinstance(tensor, Tensor) else tensor)
+        for name, tensor in architecture.text_tensors(state_dict).items()
+    }
+    if _HEAD in state and _HEAD not in targets:
+        _fold_tied_head(state, architecture.embedding)
+    missing = targets.keys() - state.keys() if strict else set()
+    for fault, names in (("holds the unknown tensor", state.keys() - targets.keys()), ("lacks", missing)):
+        if names:
+            others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            raise ValueError(
+                f"{_OWNER} {fault} {min(names)}{others}. Names are those of the bare model's state_dict(), such as "
+                f"{architecture.embedding}"
+            )
+
+    held = {_storage(target) for target in targets.values() if isinstance(target, Tensor)}
+    for name, tensor in state.items():
+        target = targets[name]
+        if tuple(tensor.shape) != tuple(target.shape):
+            raise ValueError(f"{_OWNER}'s {name} needs shape {list(target.shape)}, got {list(tensor.shape)}")
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise ValueError(
+                f"{_OWNER}'s {name} needs to be floating and not quantised, got {dtype_name(tensor.dtype)}"
+            )
+        if isinstance(target, QuantizedWeight):
+            _like(target, name, tensor)  # a trial: keeping every result would take a second model's memory
+        elif _storage(tensor) in held and view_of(tensor) != view_of(target):
+            state[name] = tensor.clone()  # or an earlier write could reach it
+
+    for name, tensor in state.items():
+        if isinstance(target := targets[name], Tensor):
+            target.copy_(tensor)
+        else:
+            new = _like(target, name, tensor)
+            target.codes.copy_(new.codes)
+            target.scales.copy_(new.scales)
+
+
+def _fold_tied_head(state: dict[str, Tensor], embedding: str) -> None:
+    head = state.pop(_HEAD)
+    other = state.setdefault(embedding, head)
+    if view_of(head) != view_of(other) and not torch.equal(head.to(other), other):
+        raise ValueError(f"{_OWNER}'s {_HEAD} differs from its {embedding}, but this model ties them")
+
+
+def _storage(tensor: Tensor) -> tuple[torch.device, int]:
+    return tensor.device, tensor.untyped_storage().data_ptr()
+
+
+def _like(target: QuantizedWeight, name: str, tensor: Tensor) -> QuantizedWeight:
+    return quantized(_OWNER, name, tensor.to(target.device, target.dtype), target.format)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from harness import Benchmark, Case, Row
-from samebits import CandidateHead, Decoder
+from samebits import CandidateHead, Decoder, Generation
 from timing import machine
 
 NOTICE = (
@@ -33,7 +33,21 @@ PROMPTS = {
         f"Rename the variable total to letters in this code:\n\n{CODE}",
     ],
     "summarising": [f"Summarise this notice:\n\n{NOTICE}", f"Say what this function does:\n\n{CODE}"],
-    "open": ["Tell me a story about a ferry that is late.", "Why do leaves change colour in autumn?"],
+    "chat": ["Tell me a story about a ferry that is late.", "Why do leaves change colour in autumn?"],
+    "code": [
+        "Write a Python class for a queue with a largest size, and show how to use it.",
+        "Write a C function that finds a number in a sorted array, and explain it.",
+    ],
+    "maths": [
+        "A train goes 180 km in 2 hours, then 150 km in 3 hours. What is its average speed? Show your steps.",
+        "Solve x^2 - 5x + 6 = 0 step by step, and check the answers.",
+    ],
+}
+DRAFTERS: dict[str, dict[str, Any]] = {
+    "ngram": {"draft": "ngram"},
+    "self": {"draft": "self"},
+    "self, chains of 4": {"draft": "self", "adapt": False, "draft_tree": False},
+    "self, trees of 4": {"draft": "self", "adapt": False},
 }
 
 
@@ -45,40 +59,47 @@ def cases(arguments: argparse.Namespace) -> Iterator[Case]:
 
     @cache
     def drafting(drafter: str) -> dict[str, Any]:
-        if drafter in ("none", "ngram"):
-            return {"draft": None if drafter == "none" else drafter}
+        if drafter in DRAFTERS:
+            return DRAFTERS[drafter]
         draft = model(arguments.draft, "draft")
         head = None if drafter == "model" else CandidateHead.from_file(arguments.draft_head, draft.lm_head)
         return {"draft": draft, "draft_head": head}
 
-    @cache
-    def timed(kind: str, temperature: float, drafter: str) -> tuple[list[Any], float]:
-        """The results, and the seconds that they took."""
-        target = model(arguments.target, "target")
-        settings = {"temperature": temperature, "max_new_tokens": arguments.max_new_tokens, **drafting(drafter)}
-        chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS[kind]]
-        prompts = target.tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-        if target.device.type == "cuda":  # grows the cache to the longest prompt, then captures each one's graphs
-            for prompt in [max(prompts, key=len), *prompts]:
-                target.generate([prompt], **settings)
-        start = time.perf_counter()
-        results = [target.generate([prompt], **settings)[0] for prompt in prompts]
-        return results, time.perf_counter() - start
-
     def measure(kind: str, temperature: float, drafter: str) -> Row:
-        plain, plain_seconds = timed(kind, temperature, "none")
-        results, seconds = timed(kind, temperature, drafter)
-        if [result.tokens for result in results] != [result.tokens for result in plain]:
-            raise AssertionError(f"{drafter} changed the text")
-        tokens = sum(len(result.tokens) for result in results)
+        """Each prompt runs without drafts and then with them, so that a machine's drift touches both alike."""
+        target, prompts = (
+            model(arguments.target, "target"),
+            [[{"role": "user", "content": text}] for text in PROMPTS[kind]],
+        )
+        plain = {"temperature": temperature, "max_new_tokens": arguments.max_new_tokens}
+        drafted = plain | drafting(drafter)
+
+        def timed(prompt: Any, settings: dict[str, Any]) -> tuple[Generation, float]:
+            start = time.perf_counter()
+            [result] = target.generate([prompt], **settings)
+            return result, time.perf_counter() - start
+
+        tokens = passes = seconds = plain_seconds = 0.0
+        for prompt in prompts:
+            for settings in (drafted, plain):  # makes any int4 copy, and on a GPU the graphs
+                timed(prompt, settings if target.device.type == "cuda" else settings | {"max_new_tokens": 2})
+            (want, before), (result, after) = timed(prompt, plain), timed(prompt, drafted)
+            if result != want:
+                raise AssertionError(f"{drafter} changed the text")
+            tokens, passes = tokens + len(result.tokens), passes + result.passes
+            seconds, plain_seconds = seconds + after, plain_seconds + before
         return {
-            "tokens": tokens,
-            "tokens_per_pass": tokens / sum(result.passes for result in results),
-            "tokens_per_s": tokens / seconds,
+            "tokens": int(tokens),
+            "tokens_per_pass": tokens / passes,
+            "plain_tokens_per_s": tokens / plain_seconds,
             "speedup": plain_seconds / seconds,
         }
 
-    drafters = ["none", "ngram", "model", *(["model with head"] if arguments.draft_head else [])]
+    drafters = [
+        *DRAFTERS,
+        *(["model"] if arguments.draft else []),
+        *(["model with head"] if arguments.draft_head else []),
+    ]
     for temperature, kind, drafter in itertools.product(arguments.temperatures, PROMPTS, drafters):
         key = {"prompts": kind, "temperature": temperature, "draft": drafter}
         yield Case(key, partial(measure, kind, temperature, drafter))
@@ -87,8 +108,8 @@ def cases(arguments: argparse.Namespace) -> Iterator[Case]:
 def main() -> None:
     benchmark = Benchmark(__doc__)
     benchmark.add_setting("--target", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    benchmark.add_setting("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    benchmark.add_setting("--max-new-tokens", type=int, default=96)
+    benchmark.add_setting("--draft", help="a smaller model to draft with as well")
+    benchmark.add_setting("--max-new-tokens", type=int, default=128)
     benchmark.add_argument("--draft-head", type=Path, help="the draft model's factors, from `samebits factorize`")
     benchmark.add_argument("--temperatures", nargs="+", type=float, default=[0.0, 0.7])
     benchmark.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")

@@ -22,7 +22,7 @@ from samebits.models.transformer import Transformer
 from timing import graph_us, machine, require_close
 
 VOCAB, KEYS, PREFILL = 128256, 1024, 2048
-WARM_TOKENS, TIMED_TOKENS, TEXTS = 8, 128, 3
+WARM_TOKENS, TIMED_TOKENS, TEXTS = 40, 128, 3  # the first prompt's warm tokens outlast the others' prefill
 SHAPES = {
     "1b": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
     "8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
@@ -94,7 +94,7 @@ def verify(decoder: samebits.Decoder, rows: int) -> Row:
 def ngram(decoder: samebits.Decoder) -> Row:
     """Random weights sample random text, so no draft is accepted; a round has its 5 rows all the same."""
     plain, _ = token_us(decoder, 1, temperature=1.0)
-    drafted, tokens_per_pass = token_us(decoder, 1, temperature=1.0, draft="ngram")
+    drafted, tokens_per_pass = token_us(decoder, 1, temperature=1.0, draft="ngram", adapt=False)
     return compared(drafted, "our step", plain, tokens_per_pass=tokens_per_pass)
 
 

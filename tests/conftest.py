@@ -3,7 +3,7 @@ import torch
 
 import samebits
 from samebits.check.specs import ALL_SPECS, FAMILIES, PUBLIC_SPECS
-from samebits.decoder import drafters, engine, graphs, rounds
+from samebits.decoder import graphs, loop, rounds, state
 from support import NO_GPU
 
 
@@ -18,7 +18,7 @@ def device(request):
 def engine_device(request, monkeypatch):
     """For the decoder. The CPU also runs as a GPU does: with padded rows, and a round ahead of the host."""
     if request.param == "queued cpu":
-        for module in (drafters, engine, graphs, rounds):
+        for module in (graphs, loop, rounds, state):
             monkeypatch.setattr(module, "is_queued", lambda _: True)
     return request.getfixturevalue("cuda") if request.param == "cuda" else torch.device("cpu")
 

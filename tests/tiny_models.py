@@ -109,11 +109,11 @@ def random_ids(count):
 
 
 def trace(decoder, prompts, *arguments, **options):
-    """For each prompt, the result and the logits that chose each token."""
+    """For each prompt, the result and the logits that chose each token. Drafts are never left out."""
     logits = [[] for _ in prompts]
 
     def keep(index, _, row):
         logits[index].append(row.clone())
 
-    results = decoder.generate(prompts, *arguments, on_token=keep, **options)
+    results = decoder.generate(prompts, *arguments, on_token=keep, adapt=False, **options)
     return [(result, torch.stack(rows)) for result, rows in zip(results, logits, strict=True)]

@@ -27,11 +27,14 @@ def headline() -> str:
     texts, decoder = load("divergence"), load("generate")
     [ours], [theirs] = texts.where(engine="samebits"), texts.where(engine="transformers")
     [step] = decoder.where(model="8b", case="step, batch 1")
+    rates = {row["engine"]: float(row["tokens_per_s"]) for row in load("engine").rows}
     cpu = {row["pass"]: row.show("ratio", 2) for row in load("cpu_engines").rows}
     return table(
         map(line, groups()),
         f"- On an {step['card']}, a model of Llama-3.1-8B's shape decodes "
         f"{step.show('tokens_per_s', 0)} tokens/s at batch 1.\n"
+        f"- On 256 mixed requests, the engine gives {rates['samebits'] / rates['vllm']:.2f} of vLLM's tokens/s, and "
+        f"{rates['samebits'] / rates['vllm_invariant']:.2f} of its batch-invariant mode's.\n"
         f"- On [two CPU cores](docs/cpu.md#beside-llamacpp), SmolLM2-360M takes {cpu['step']} of llama.cpp's time for"
         f"\n  a step, and {cpu['prefill']} for a prefill.\n"
         f"- Of {ours['prompts']} greedy texts, batching changes {ours['changed_by_batching']} and drafting "
@@ -172,16 +175,50 @@ def generate() -> str:
 
 
 @published
-def drafts() -> str:
-    def cell(row: Row) -> str:
-        speed = row.show("tokens_per_s", 0)
-        gain = f"{row.show('speedup', 2)}x, {row.show('tokens_per_pass')} a pass"
-        return speed if row["draft"] == "none" else f"{speed} ({gain})"
+def engine() -> str:
+    def cell(row: Row, column: str, digits: int) -> str:
+        ratio = "" if row is peer else f" ({float(row[column]) / float(peer[column]):.2f})"
+        return row.show(column, digits) + ratio
 
+    results = load("engine")
+    [peer] = results.where(engine="vllm")
+    names = {"samebits": "samebits", "vllm": "vLLM", "vllm_invariant": "vLLM, batch-invariant"}
+    lines = (
+        {"Engine": names[row["engine"]],
+         **{f"Step at batch {batch}, ms": cell(row, f"step_ms_batch_{batch}", 2) for batch in (1, 64)},
+         "Mixed load, tokens/s": cell(row, "tokens_per_s", 0), "Its first call": cell(row, "first_tokens_per_s", 0)}
+        for row in results.rows
+    )  # fmt: skip
+    return table(lines, source("engine.py", results))
+
+
+@published
+def engine_host() -> str:
+    results = load("engine_host")
+    lines = (
+        {"Settings": row["settings"], "Seconds": row.show("seconds", 2), "GPU busy": row.show("busy", 1, 100, "%")}
+        for row in results.rows
+    )
+    return table(lines, source("engine_host.py", results))
+
+
+@published
+def engine_growth() -> str:
+    results = load("engine_growth")
+    lines = (
+        {**counts(row, "prompts"), "Seconds": row.show("seconds", 2), "Memory, MB": row.show("python_mb"),
+         "Pages in the cache": row.show("pages", 0)}
+        for row in results.rows
+    )  # fmt: skip
+    return table(lines, source("engine_growth.py", results))
+
+
+@published
+def drafts() -> str:
     results = load("drafts")
     lines = (
         {"Prompts": rows[0]["prompts"], "Temperature": rows[0]["temperature"],
-         **{row["draft"].capitalize(): cell(row) for row in rows}}
+         **{row["draft"].capitalize(): f"{row.show('speedup', 2)}x ({row.show('tokens_per_pass')})" for row in rows}}
         for rows in grouped(results.rows, "prompts", "temperature")
     )  # fmt: skip
     return table(lines, source("drafts.py", results))

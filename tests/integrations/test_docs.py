@@ -111,7 +111,8 @@ def test_samebits_commands_parse(arguments):
 def test_the_readmes_demo_is_answered_and_gains_from_drafts(device, capsys):
     [demo] = (words for words in commands("samebits", ["README.md"]) if "--check" in words)
     assert f'"{demo[-1]}"' in text_of("Makefile")
-    assert main(["generate", REAL_MODEL, *demo[2:], "--device", device.type]) == 0
+    # Adapting follows the clock, which a test must not.
+    assert main(["generate", REAL_MODEL, *demo[2:], "--no-adapt", "--device", device.type]) == 0
     text, _, check, figures = capsys.readouterr().out.splitlines()
     assert text.startswith("There are eight planets in the solar system: Mercury, Venus,")
     assert check.startswith("check passed")

@@ -121,7 +121,7 @@ print(json.dumps(names))
 def command_of(file):
     if file.stem.startswith("cpu_"):
         return f"cpu.py {file.stem.split('_')[1]}"
-    return f"{file.stem}.py" + (" --draft-head head.safetensors" if file.stem == "drafts" else "")
+    return f"{file.stem}.py"
 
 
 @pytest.mark.slow
@@ -177,15 +177,15 @@ def test_only_a_table_whose_results_changed_is_rewritten(copy):
     page = copy / "docs" / "benchmarks.md"
     before, _, rest = page.read_text("utf-8").partition("<!-- table: drafts -->")
     record(
-        copy, "drafts", "prompts,temperature,draft,tokens,tokens_per_pass,tokens_per_s,speedup",
-        "open,0.7,none,192,1.0,500,1.0", "open,0.7,ngram,192,1.12,450,0.9",
+        copy, "drafts", "prompts,temperature,draft,tokens,tokens_per_pass,plain_tokens_per_s,speedup",
+        "open,0.7,self,192,3.0,500,1.2", "open,0.7,ngram,192,1.12,500,0.9",
     )  # fmt: skip
     assert publish(copy) == (0, "rewrote the table drafts in docs/benchmarks.md\n")
     assert written(copy) == {"docs/benchmarks.md"}
     text = page.read_text("utf-8")
     assert text.startswith(before)
     assert text.endswith(rest.partition("<!-- end -->")[2])
-    assert "| open | 0.7 | 500 | 450 (0.90x, 1.1 a pass) |" in text
+    assert "| open | 0.7 | 1.20x (3.0) | 0.90x (1.1) |" in text
 
 
 @pytest.mark.slow

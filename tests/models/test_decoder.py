@@ -65,15 +65,15 @@ def cycling(device):
 
 
 def test_accepted_drafts_save_passes(cycling):
-    [result] = cycling.generate([[*range(10), 0]], 20, "ngram", 4)
+    [result] = cycling.generate([[*range(10), 0]], 20, "ngram", 4, adapt=False)
     assert (result.tokens, result.passes) == ([*range(1, 10), *range(10), 0], 4)
 
 
 def test_an_end_token_or_the_budget_stops_inside_a_draft(cycling):
     prompt = [*range(10), 0]
-    [ended] = cycling.generate([prompt], 20, "ngram", 8, eos_token_ids=[3, 5])
+    [ended] = cycling.generate([prompt], 20, "ngram", 8, eos_token_ids=[3, 5], adapt=False)
     assert (ended.tokens, ended.passes, ended.stop_reason) == ([1, 2, 3], 1, "end")
-    assert [result.tokens for result in cycling.generate([prompt, [7]], 2, "ngram", 8)] == [[1, 2], [8, 9]]
+    assert [result.tokens for result in cycling.generate([prompt, [7]], 2, "ngram", 8, adapt=False)] == [[1, 2], [8, 9]]
     assert cycling.generate([prompt], 0)[0].tokens == []
     assert cycling.generate([]) == []
 
@@ -140,7 +140,7 @@ def test_scaled_rotation_lengthens_the_context(rope):
 
 
 def test_generation_stops_at_the_end_of_the_context(cycling):
-    [result] = cycling.generate([[i % 10 for i in range(CONTEXT - 2)]], 50, "ngram")
+    [result] = cycling.generate([[i % 10 for i in range(CONTEXT - 2)]], 50, "ngram", adapt=False)
     assert (result.tokens, result.stop_reason) == ([2, 3, 4], "context")
 
 

@@ -26,7 +26,7 @@ def new_decoder(request):
 
 
 def sampled(decoder, prompt):
-    return decoder.generate([prompt, prompt[:2]], 12, "ngram", temperature=1.0)
+    return decoder.generate([prompt, prompt[:2]], 12, "ngram", temperature=1.0, adapt=False)
 
 
 def during_captures(monkeypatch, action):

@@ -115,7 +115,7 @@ def test_the_gpu_never_holds_the_16_bit_model(cuda, form, share, tmp_path):
 def test_the_command(device, form, tmp_path, capsys):
     save_byte_model(tmp_path)
     words = ["generate", str(tmp_path), "abab", "--max-new-tokens", "9", "--device", device.type]
-    assert main([*words, "--quantize", form, "--draft", str(tmp_path), "--check"]) == 0
+    assert main([*words, "--quantize", form, "--draft", str(tmp_path), "--no-adapt", "--check"]) == 0
     *_, check, figures = capsys.readouterr().out.splitlines()
     assert check.startswith("check passed")
     assert figures.endswith(f"bfloat16, {form} weights)")

@@ -24,5 +24,5 @@ def test_an_end_token_inside_a_draft_that_is_all_accepted(device):
             model.lm_head.weight[following, token] = 1
     decoder = Decoder.from_transformers(model, device)
     for budget, ends, want in ((5, [], [5, 2, 7, 8, 9]), (9, [2, 3], [5, 2]), (1, [2, 3], [5])):
-        [result] = decoder.generate([[1]], budget, FixedDraft(), 4, eos_token_ids=ends)
+        [result] = decoder.generate([[1]], budget, FixedDraft(), 4, eos_token_ids=ends, adapt=False)
         assert (result.tokens, result.passes) == (want, 1)

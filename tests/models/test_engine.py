@@ -6,7 +6,6 @@ import random
 import sys
 import tracemalloc
 import weakref
-from dataclasses import replace
 
 import pytest
 import torch
@@ -46,10 +45,6 @@ def columns(settings):
     return {name: [each[name] for each in settings] for name in settings[0]}
 
 
-def but_for_passes(results):
-    return [replace(result, passes=0) for result in results]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True], ids=["own prefixes", "shared prefixes"])
 def test_two_thousand_prompts_have_the_bits_that_each_has_alone(device, shared, plans):
@@ -72,10 +67,10 @@ def test_two_thousand_prompts_have_the_bits_that_each_has_alone(device, shared, 
     alone = [roomy.generate([prompt], **own)[0] for prompt, own in zip(prompts, settings, strict=True)]
     assert {result.stop_reason for result in alone} == {"length", "end", "stop"}
 
-    for draft in (None, "ngram", decoder(first_layer)):
+    for draft in (None, "ngram", decoder(first_layer), "self"):
         plans.clear()
-        results = small.generate(prompts, draft=draft, draft_tokens=3, **columns(settings))
-        assert but_for_passes(results) == but_for_passes(alone)
+        results = small.generate(prompts, draft=draft, draft_tokens=3, adapt=False, **columns(settings))
+        assert results == alone
         assert (draft is None) == (sum(r.passes for r in results) == sum(r.passes for r in alone))
         assert sum(len(plan.admitted) for plan in plans) > len(prompts) + 10  # so that many were evicted
         starts_late = [
@@ -164,20 +159,22 @@ def test_a_stream_stays_on_its_cuda_stream(cuda):
     assert got == want
 
 
-@pytest.mark.parametrize("draft", [None, "ngram"])
+@pytest.mark.parametrize("draft", [None, "ngram", "self"])
 def test_a_failed_prompt_costs_only_itself(device, draft):
     model, prompts = tiny_model(), [[1, 2], [3] * 40 + [96], [4], *([5, i] for i in range(9))]
     sound = Decoder.from_transformers(model, device, copy=True).generate(prompts, 6)
     late = sound[2].tokens[2]
     model.model.embed_tokens.weight.data[[96, late]] = NAN
     with pytest.raises(GenerationError, match=r"prompt 1 gave NaN logits.*\.results") as raised:
-        Decoder.from_transformers(model, device, max_sequences=3, cache_tokens=64).generate(prompts, 6, draft)
+        Decoder.from_transformers(model, device, max_sequences=3, cache_tokens=64).generate(
+            prompts, 6, draft, adapt=False
+        )
     results = pickle.loads(pickle.dumps(raised.value)).results
     assert [(r.stop_reason, r.tokens) for r in results[1:3]] == [("error", []), ("error", sound[2].tokens[:3])]
     assert "NaN" in results[2].error
     spared = [i for i, result in enumerate(sound) if not {96, late} & {*prompts[i], *result.tokens}]
     assert len(spared) > 5
-    assert but_for_passes(results[i] for i in spared) == but_for_passes(sound[i] for i in spared)
+    assert [results[i] for i in spared] == [sound[i] for i in spared]
 
 
 def test_a_prompt_that_cannot_fit_is_refused_before_any_work(device, plans, monkeypatch):
@@ -235,7 +232,7 @@ def test_scores_are_log_probs_over_logits(device, dtype, plans):
 def test_scores_have_the_bits_of_a_rollout(device, at_temperature):
     decoder = Decoder.from_transformers(tiny_model(), device, torch.bfloat16)
     options = {"temperature": 0.7, "top_k": 5, "frequency_penalty": 1.0, "logprobs_at_temperature": at_temperature}
-    results = decoder.generate([random_ids(20), [3]], 20, "ngram", n=2, **options)
+    results = decoder.generate([random_ids(20), [3]], 20, "ngram", adapt=False, n=2, **options)
     scores = decoder.score([r.prompt_tokens + r.tokens for r in results], 0.7 if at_temperature else 1)
     assert [score[-20:].tolist() for score in scores] == [result.logprobs for result in results]
 

@@ -56,7 +56,7 @@ def test_batching_and_drafting_change_no_text(device):
     alone = [decoder.generate([prompt], 96, eos_token_ids=[])[0] for prompt in prompts]
     assert "Mercury" in alone[4].text
     assert decoder.generate(prompts, 96, eos_token_ids=[]) == alone
-    drafted = decoder.generate(prompts, 96, "ngram", eos_token_ids=[])
+    drafted = decoder.generate(prompts, 96, "ngram", adapt=False, eos_token_ids=[])
     assert [result.tokens for result in drafted] == [result.tokens for result in alone]
     assert sum(result.passes for result in drafted) < 0.9 * 96 * len(prompts)
 
@@ -93,7 +93,9 @@ def test_the_command_samples_the_same_text_with_any_draft(device, tmp_path, caps
     factors_of(Decoder.from_pretrained(REAL_MODEL, "cpu").lm_head).save(tmp_path / "head")
     text, _ = run("--seed", "5")
     assert run("--seed", "6")[0] != text
-    drafted, notes = run("--seed", "5", "--draft", REAL_MODEL, "--draft-head", str(tmp_path / "head"), "--check")
+    drafted, notes = run(
+        "--seed", "5", "--draft", REAL_MODEL, "--draft-head", str(tmp_path / "head"), "--no-adapt", "--check"
+    )
     assert drafted == text
     assert "check passed: 10 tokens" in notes
     assert float(re.search(r"([\d.]+) tokens per pass", notes)[1]) > 3

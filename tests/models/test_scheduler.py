@@ -33,7 +33,7 @@ class Device:
             text, gain = self.texts[place], list(range(scored, stop))
             first, rows = len(text) - 1 if first == UNKNOWN else first, text[:stop]
             if stop == UNKNOWN:
-                drafted, rows = min(plan.draft_tokens, job.limit - len(text) - 1), text[:]
+                drafted, rows = min(plan.draft_rows, job.limit - len(text) - 1), text[:]
                 accepted = self.rng.randint(0, drafted) if drafted >= 0 else -1
                 for _ in range(accepted + 1):
                     text.append(next_token(text))
@@ -45,7 +45,7 @@ class Device:
             self.slot(p, i): tuple(rows[: i + 1]) for p, first, rows in segments for i in range(first, len(rows))
         }
         count = sum(max(len(rows) - first, 0) for _, first, rows in segments)
-        assert len(written) == count <= plan.rows <= self.room.rows + plan.draft_tokens
+        assert len(written) == count <= plan.rows <= self.room.rows + plan.draft_rows
         assert sum(map(len, gains)) <= plan.logit_rows <= self.room.logit_rows
         self.rows += count
         for slot, key in written.items():

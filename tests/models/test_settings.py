@@ -45,7 +45,9 @@ def test_penalties_follow_their_formula_and_count_drafts(engine_device, dtype, p
 
     oracle = SimpleNamespace(propose=lambda _, tokens, count: result.tokens[len(tokens) - 30 :])
     for draft in (oracle, decoder):
-        [drafted] = decoder.generate([prompt], 60, draft, 9, **dict(zip(names, penalties, strict=True)), **options)
+        [drafted] = decoder.generate(
+            [prompt], 60, draft, 9, adapt=False, **dict(zip(names, penalties, strict=True)), **options
+        )
         assert (drafted.tokens, drafted.logprobs, drafted.passes) == (result.tokens, result.logprobs, 6)
 
 
@@ -122,8 +124,8 @@ def byte_ids(text):
 def test_a_text_ends_before_its_stop_string(engine_device, stop, text, tokens):
     chain = [262, *byte_ids("x"), 263, *byte_ids("yzé日w")]  # the prompt is "a"
     decoder = Decoder.from_transformers(forced_model(chain), engine_device, tokenizer=sentencepiece_tokenizer())
-    for draft in (None, decoder):
-        [result] = decoder.generate([chain[:1]], 10, draft, stop=stop)
+    for draft in (None, decoder, "self"):
+        [result] = decoder.generate([chain[:1]], 10, draft, stop=stop, adapt=False)
         assert (result.tokens, len(result.logprobs)) == (chain[1 : 1 + tokens], tokens)
         assert (result.text, result.stop_reason) == (("x byzé日w", "length") if text is None else (text, "stop"))
 

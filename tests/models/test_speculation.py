@@ -14,7 +14,7 @@ from samebits.decoder import capture
 from samebits.decoder.requests import Task
 from samebits.decoder.scheduler import Plan
 from samebits.decoder.settings import Settings
-from samebits.decoder.state import DeviceState, round_ops
+from samebits.decoder.state import DeviceState, Model, round_ops
 from samebits.models.seeds import sampling_key
 from support import NAN, assert_same_bits, ints
 from tiny_models import VOCAB, factors_of, random_ids, sentencepiece_tokenizer, tiny_model, trace
@@ -90,10 +90,12 @@ def test_every_drafter_and_batch_gives_the_same_text(target, smaller, settings):
         (smaller, 4, None),
         (smaller, 4, head_of(smaller)),
         (oracle, 6, None),
+        ("self", 4, None),
+        ("self", 2, head_of(target)),
     ):
-        results = target.generate(prompts, 24, draft, count, seed=seeds, draft_head=head, **options)
+        results = target.generate(prompts, 24, draft, count, seed=seeds, draft_head=head, adapt=False, **options)
         assert outcome(results) == outcome(alone)
-        if draft in (smaller, oracle):
+        if draft in (smaller, oracle, "self"):
             assert sum(result.passes for result in results) < sum(result.passes for result in alone)
 
 
@@ -101,16 +103,18 @@ def test_every_drafter_and_batch_gives_the_same_text(target, smaller, settings):
 def test_a_model_that_drafts_for_itself_is_always_right(target, settings):
     """So the draft model's cache, positions and noise are the target's."""
     prompts = [[7], random_ids(40), [9]]
-    results = target.generate(prompts, 24, target, 3, seed=[1, 2, 3], **settings)
+    results = target.generate(prompts, 24, target, 3, seed=[1, 2, 3], adapt=False, **settings)
     assert [result.passes for result in results] == [6, 6, 6]
     # A candidate head does not round its logits, so it may break a near tie the other way.
-    results = target.generate(prompts, 24, target, 3, seed=[1, 2, 3], draft_head=head_of(target, VOCAB), **settings)
+    results = target.generate(
+        prompts, 24, target, 3, seed=[1, 2, 3], draft_head=head_of(target, VOCAB), adapt=False, **settings
+    )
     assert sum(result.passes for result in results) <= 22
 
 
 def test_a_draft_model_recovers_from_a_rejection(target, smaller):
     """On the device it takes the passes of a drafter that starts afresh every round."""
-    settings = {"temperature": 1.0, "seed": 4}
+    settings = {"temperature": 1.0, "seed": 4, "adapt": False, "draft_tree": False}
     prompts = [random_ids(6), [5]]
 
     def propose(index, tokens, count):
@@ -122,7 +126,8 @@ def test_a_draft_model_recovers_from_a_rejection(target, smaller):
     afresh = SimpleNamespace(propose=propose)
     want = target.generate(prompts, 40, afresh, 2, **settings)
     assert all(14 < result.passes < 40 for result in want)
-    assert target.generate(prompts, 40, smaller, 2, **settings) == want
+    got = target.generate(prompts, 40, smaller, 2, **settings)
+    assert (got, [result.passes for result in got]) == (want, [result.passes for result in want])
 
 
 def test_a_seed_belongs_to_its_prompt(target):
@@ -156,7 +161,7 @@ def test_an_end_token_inside_an_accepted_draft(target):
     [plain] = target.generate([[1]], 5, temperature=5.0)
     oracle, ends = Oracle([[1, *plain.tokens]], 99), [plain.tokens[1], VOCAB + 5]
     for budget, count, reason in ((9, 2, "end"), (1, 1, "length")):
-        [result] = target.generate([[1]], budget, oracle, temperature=5.0, eos_token_ids=ends)
+        [result] = target.generate([[1]], budget, oracle, temperature=5.0, eos_token_ids=ends, adapt=False)
         assert (result.tokens, result.passes, result.stop_reason) == (plain.tokens[:count], 1, reason)
 
 
@@ -186,8 +191,8 @@ def test_rounds_stay_inside_their_caches(target, smaller, monkeypatch):
     monkeypatch.setenv("SAMEBITS_CHECK", "1")
     prompts = [random_ids(54), [1], random_ids(54)]
     want = outcome(target.generate(prompts, 10))
-    for draft in ("ngram", smaller):
-        assert outcome(target.generate(prompts, 10, draft, 7)) == want
+    for draft in ("ngram", smaller, "self"):
+        assert outcome(target.generate(prompts, 10, draft, 7, adapt=False)) == want
 
 
 @pytest.mark.parametrize(
@@ -207,13 +212,14 @@ def test_look_up_prefers_the_longest_then_the_latest_match(device, text, draft):
     assert drafts.tolist() == [[6, 6, 6], draft]
 
 
-def test_padding_rows_hold_a_real_token_and_no_slot(device):
+def test_padding_rows_hold_a_real_token_and_no_slot(device, monkeypatch):
     """Rows of zeros would give the same text, more slowly."""
+    monkeypatch.setattr("samebits.decoder.state.is_queued", lambda _: True)
     state, plan = DeviceState(2, 64, 3, device), Plan(3)
     plan.admitted, plan.new_pages = [(0, Task("", [7, 8], 6, None, Settings()))], [(0, 0, [2])]
     plan.jobs, plan.entries = [None], [0, -1, 0, -1]
     state.load(plan, 2, [[9]])
-    inputs, _ = state.pack(state.drafts, 4, 4, ints([0] * 3), for_drafter=False, trim=False)
+    inputs, _ = state.pack(Model.TARGET, state.drafts, 0, 4, 4, ints([0] * 3))
     got = (inputs.tokens, inputs.slots, inputs.row_offsets, inputs.seq_lens)
     assert [part.tolist() for part in got] == [[8, 9, 7, 7], [33, 34, -1, -1], [0, 2, 2], [3, 0]]
 
@@ -260,7 +266,7 @@ def test_bad_drafts():
         ({"draft": proposing(None)}, TypeError, "a flat list of token ids, got None"),
     ):
         with pytest.raises(error, match=message):
-            target.generate([[1]], 5, **options)
+            target.generate([[1]], 5, adapt=False, **options)
 
 
 @pytest.fixture
@@ -287,7 +293,9 @@ def test_memory_does_not_grow_over_a_thousand_calls(target, smaller, device):
     marks, blocks = [], []
     for call, (length, budget) in enumerate(sizes):
         prompts = [[call % VOCAB] * (1 + length % (70 if call % 10 == 0 else 5))] * (1 + call // 50 % 3)
-        target.generate(prompts, 1 + budget % 3, (None, "ngram", smaller)[call % 3], temperature=call % 2, seed=call)
+        target.generate(
+            prompts, 1 + budget % 3, (None, "ngram", smaller)[call % 3], temperature=call % 2, seed=call, adapt=False
+        )
         if call in (299, 1199):
             marks.append(held())
             blocks.append(sys.getallocatedblocks())
@@ -296,16 +304,16 @@ def test_memory_does_not_grow_over_a_thousand_calls(target, smaller, device):
     assert blocks[1] - blocks[0] < 850  # under one Python object a call
 
 
-@pytest.mark.parametrize("draft", [None, "ngram", "model"])
+@pytest.mark.parametrize("draft", [None, "ngram", "model", "self"])
 def test_a_round_is_one_graph_that_later_calls_reuse(cuda, model, draft, monkeypatch):
     decoder = Decoder.from_transformers(model, cuda, torch.bfloat16)
     drafter = decoder if draft == "model" else draft
-    decoder.generate([[1, 2, 3]], 30, drafter)
+    decoder.generate([[1, 2, 3]], 30, drafter, adapt=False)
     replays, replay = [], capture.Graph.replay
     monkeypatch.setattr(capture.Graph, "replay", lambda graph: replays.append(replay(graph)))
     monkeypatch.delattr(capture.Arena, "capture")
     with torch.profiler.profile() as profile:
-        [result] = decoder.generate([[4, 5, 6]], 20, drafter, temperature=0.8, top_k=9, top_p=0.9, seed=3)
+        [result] = decoder.generate([[4, 5, 6]], 20, drafter, temperature=0.8, top_k=9, top_p=0.9, seed=3, adapt=False)
     events = profile.events()
     assert len(replays) - result.passes in ((0,) if draft is None else (0, 1))
     # Outside the graphs, two kernels write what a plan changed: the prompt, the entries, and a second page.

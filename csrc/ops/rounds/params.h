@@ -9,11 +9,12 @@ namespace samebits {
 // The positions of one text that a pass takes: `first` to `stop`, with logits from `scored` on.
 struct Segment {
   int place, first, scored, stop;
-  bool draws;  // its picks go into the text
-  bool idle;   // it has reached its limit, which the host could not know. It keeps one row, which touches no page
+  bool draws;      // its picks go into the text
+  bool idle;       // it has reached its limit, which the host could not know. It keeps one row, which touches no page
+  int leaves = 0;  // rows of a tree draft, which follow the others
 
-  SAMEBITS_INLINE int rows() const { return stop - first; }
-  SAMEBITS_INLINE int logit_rows() const { return stop - scored; }
+  SAMEBITS_INLINE int rows() const { return stop - first + leaves; }
+  SAMEBITS_INLINE int logit_rows() const { return stop - scored + leaves; }
 };
 
 // Each running sequence has a place, which holds its prompt and new tokens. A text grows while its length is below its
@@ -92,17 +93,20 @@ struct LookUpParams {
 
 // Lays out the entries' segments and drafts as the ragged rows of a pass, and says which of them need logits.
 //
-// For a draft model, it lays out the pass that guesses the token after `drafts`. Entry i then has logit row i.
+// Leaf j is a second guess in place of the draft's token j. Only an entry that starts at its text's end takes leaves.
+// For a drafter, it lays out the pass that guesses the token after `drafts`. Entry i then has logit row i.
 struct PackParams {
-  enum RowField { kToken, kPosition, kSlot, kRowFields };
-  enum DrawField { kRow, kPlace, kNextPosition, kNextToken, kDrawFields };
+  enum Model { kTarget, kWithOwnCache, kOnTargetsCache };
+  // A parent is counted from its entry's first row, or first logit row.
+  enum RowField { kToken, kPosition, kSlot, kParent, kRowFields };
+  enum DrawField { kRow, kPlace, kNextPosition, kNextToken, kOwnToken, kOwnParent, kDrawFields };
 
   Texts texts;
   Entries entries;
-  Drafts drafts;
+  Drafts drafts, leaves;
   Table pages, settings;  // of each place
   int page_size;
-  bool for_drafter;
+  Model model;
 
   Table rows, draws;   // [kRowFields, rows], [kDrawFields, logit rows]
   Table block_table;   // of each entry
@@ -110,21 +114,25 @@ struct PackParams {
   int32_t *row_offsets, *logit_offsets, *seq_lens;
 
   SAMEBITS_INLINE Segment segment(int entry) const {
-    Segment segment = entries.segment(entry, texts);
-    int drafted = 0;
-    if (segment.draws) {
-      const int most = lesser(drafts.width, texts.room(segment.place) - 1);
-      while (drafted < most && drafts.of(entry)[drafted] >= 0) ++drafted;
+    Segment own = entries.segment(entry, texts);
+    const bool at_end = entries.starts_at_end(entry);
+    if (own.draws) {
+      const int room = texts.room(own.place) - 1;
+      int drafted = 0;
+      while (drafted < lesser(drafts.width, room) && drafts.of(entry)[drafted] >= 0) ++drafted;
+      own.stop += drafted;
+      if (at_end) own.leaves = lesser(lesser(leaves.width, drafted), room - drafted);
     }
-    segment.stop += drafted;
-    if (!for_drafter) return segment;
-    if (drafts.width > 0) {
-      segment.first = segment.draws ? segment.stop - 1 : segment.stop;
-    } else if (segment.draws && entries.starts_at_end(entry)) {
-      segment.first = greater(segment.first - 1, 0);  // after a draft that was accepted whole, two tokens are new to it
+    if (model == kTarget) return own;
+    if (model == kOnTargetsCache || drafts.width > 0) {
+      // The target's cache lacks a chunk's keys until the target has run it.
+      const bool goes_on = (own.draws || own.idle) && (at_end || model == kWithOwnCache);
+      own.first = goes_on ? own.stop - 1 : own.stop;
+    } else if (own.draws && at_end) {
+      own.first = greater(own.first - 1, 0);  // after a leaf or a whole draft was accepted, two tokens are new to it
     }
-    segment.scored = segment.stop - 1;
-    return segment;
+    own.scored = own.stop - 1;
+    return own;
   }
 
   // Every thread of `step` calls this for one entry, given the rows and logit rows of the entries before it.
@@ -135,44 +143,57 @@ struct PackParams {
     int32_t* text = texts.of(own.place);
     if (first == 0) {
       row_offsets[entry] = row, logit_offsets[entry] = draw;
-      seq_lens[entry] = own.idle || own.rows() == 0 ? 0 : own.stop;
+      seq_lens[entry] = own.idle || own.rows() == 0 ? 0 : own.stop + own.leaves;
     }
     for (int i = first; i < pages.width; i += step) block_table.of(entry)[i] = pages.of(own.place)[i];
     for (int position = length + first; position < own.stop; position += step)
       text[position] = drafts.of(entry)[position - length];
+
+    // What stands i places after `start` in the cache.
+    const auto node = [&](int start, int i) {
+      const int index = start + i, leaf = index - own.stop;
+      if (leaf >= 0) return Node{leaves.of(entry)[leaf], length + leaf, leaf};
+      return Node{index < length ? text[greater(index, 0)] : drafts.of(entry)[index - length], index, i - 1};
+    };
     for (int i = first; i < lesser(own.rows(), rows.width - row); i += step) {
-      const int position = own.first + i;
-      const int64_t slot = int64_t{pages.of(own.place)[position / page_size]} * page_size + position % page_size;
-      const int token = position < length ? text[position] : drafts.of(entry)[position - length];
-      set_row(row + i, token, position, own.idle ? -1 : clamp_to_int(slot, -1, INT32_MAX));
+      const int index = own.first + i;
+      const int64_t slot = int64_t{pages.of(own.place)[index / page_size]} * page_size + index % page_size;
+      set_row(row + i, node(own.first, i), own.idle ? -1 : clamp_to_int(slot, -1, INT32_MAX));
     }
     for (int i = first; i < lesser(own.logit_rows(), draws.width - draw); i += step) {
-      const int next = own.scored + i + 1;
+      const Node at = node(own.scored, i);
       const int source = own.rows() > 0 ? lesser(row + own.scored - own.first + i, rows.width - 1) : 0;
-      set_draw(draw + i, source, own.place, next, next < length ? text[next] : -1);
+      set_draw(draw + i, at, source, own.place, at.position + 1 < length ? text[at.position + 1] : -1);
     }
   }
 
   // Padding takes a real token. A row of zeros is slow to divide, and slow to sample from, since all its logits tie.
   SAMEBITS_INLINE void pad(int64_t used_rows, int64_t used_logit_rows, int first, int step) const {
     const int row = clamp_to_int(used_rows, 0, rows.width), draw = clamp_to_int(used_logit_rows, 0, draws.width);
+    const Node padding{texts.tokens[0], 0, -1};
     if (first == 0) row_offsets[entries.count] = row, logit_offsets[entries.count] = draw;
-    for (int i = row + first; i < rows.width; i += step) set_row(i, texts.tokens[0], 0, -1);
-    for (int i = draw + first; i < draws.width; i += step) set_draw(i, 0, 0, 0, -1);
+    for (int i = row + first; i < rows.width; i += step) set_row(i, padding, -1);
+    for (int i = draw + first; i < draws.width; i += step) set_draw(i, padding, 0, 0, -1);
   }
 
  private:
-  SAMEBITS_INLINE void set_row(int row, int token, int position, int slot) const {
-    rows.of(kToken)[row] = token, rows.of(kPosition)[row] = position, rows.of(kSlot)[row] = slot;
+  struct Node {
+    int token, position, parent;
+  };
+
+  SAMEBITS_INLINE void set_row(int row, const Node& node, int slot) const {
+    rows.of(kToken)[row] = node.token, rows.of(kPosition)[row] = node.position;
+    rows.of(kSlot)[row] = slot, rows.of(kParent)[row] = node.parent;
   }
-  SAMEBITS_INLINE void set_draw(int draw, int row, int place, int next_position, int next_token) const {
+  SAMEBITS_INLINE void set_draw(int draw, const Node& node, int row, int place, int next_token) const {
     draws.of(kRow)[draw] = row, draws.of(kPlace)[draw] = place;
-    draws.of(kNextPosition)[draw] = next_position, draws.of(kNextToken)[draw] = next_token;
+    draws.of(kNextPosition)[draw] = node.position + 1, draws.of(kNextToken)[draw] = next_token;
+    draws.of(kOwnToken)[draw] = node.token, draws.of(kOwnParent)[draw] = node.parent;
     for (int i = 0; i < settings.width; ++i) row_settings.of(draw)[i] = settings.of(place)[i];
   }
 };
 
-// Logits in float32, with the penalties for the tokens before each row's next position, its draft's among them.
+// Logits in float32, with the penalties for each row's own token and those before it, a draft's among them.
 // A row of `out` first holds each token's tally. Each of the three steps needs all of the one before.
 struct PenalizeParams {
   static constexpr int32_t kInPrompt = 1 << 30;  // the lower bits count a token among the new ones
@@ -195,8 +216,9 @@ struct PenalizeParams {
     const int length = lesser(draws.of(PackParams::kNextPosition)[row], texts.capacity);
     const int prompt = *prompt_lengths.row<int32_t>(row);
     for (int i = first; i < length; i += step) {
-      if (text[i] < 0 || text[i] >= width) continue;
-      int32_t* tally = out.row<int32_t>(row) + text[i];
+      const int token = i + 1 < length ? text[i] : draws.of(PackParams::kOwnToken)[row];  // a leaf is not in the text
+      if (token < 0 || token >= width) continue;
+      int32_t* tally = out.row<int32_t>(row) + token;
       i < prompt ? mark(tally) : count(tally);
     }
   }
@@ -210,31 +232,36 @@ struct PenalizeParams {
   }
 };
 
-// Appends an entry's picks to its text for as long as its draft had guessed them.
+// Appends an entry's picks to its text for as long as one of its rows had guessed them.
 struct AcceptParams {
   Texts texts;
   Entries entries;
-  int32_t* counts;  // [entries]: the picks taken; or for an entry that draws nothing, its logit rows
   Rows picks;
+  Table draws;
   const int32_t* logit_offsets;
-  int rows;
+  // [2, entries]. First the picks taken, or for an entry that draws nothing its logit rows. Then the logit row of the
+  // last of them, counted from the entry's first: the others are the rows from that first one on.
+  Table counts;
+  Table moves;  // of each entry, if it is not empty: kv_accept's start, and then its path
 
   SAMEBITS_INLINE void accept(int entry) const {
     const Segment segment = entries.segment(entry, texts);
-    const int first = clamp_to_int(logit_offsets[entry], 0, rows);
-    int count = clamp_to_int(logit_offsets[entry + 1], first, rows) - first;
-    if (segment.draws) {
-      const int most = lesser(count, texts.room(segment.place));
-      int32_t* drafted = texts.of(segment.place) + segment.stop;
-      bool guessed = true;
-      for (count = 0; guessed && count < most; ++count) {
-        const int pick = *picks.row<int32_t>(first + count);
-        guessed = drafted[count] == pick;
-        drafted[count] = pick;
-      }
-      texts.lengths[segment.place] = segment.stop + count;
+    const int first = clamp_to_int(logit_offsets[entry], 0, draws.width);
+    const int rows = clamp_to_int(logit_offsets[entry + 1], first, draws.width) - first;
+    const int32_t *tokens = draws.of(PackParams::kOwnToken) + first,
+                  *parents = draws.of(PackParams::kOwnParent) + first;
+    int count = 0, last = rows - 1;
+    for (int node = 0; segment.draws && node < rows && count < texts.room(segment.place); ++count) {
+      const int pick = texts.of(segment.place)[segment.stop + count] = *picks.row<int32_t>(first + node);
+      if (count + 1 < moves.width) moves.of(entry)[count + 1] = node;
+      last = node++;
+      while (node < rows && (parents[node] != last || tokens[node] != pick)) ++node;
     }
-    counts[entry] = segment.idle ? 0 : count;
+    if (segment.draws) texts.lengths[segment.place] = segment.stop + count;
+    if (moves.width > 0) moves.of(entry)[0] = greater(segment.stop - 1, 0);
+    for (int i = count + 1; i < moves.width; ++i) moves.of(entry)[i] = -1;
+    counts.of(0)[entry] = segment.draws || segment.idle ? count : rows;
+    counts.of(1)[entry] = last;
   }
 };
 

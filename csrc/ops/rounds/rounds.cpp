@@ -50,18 +50,23 @@ void look_up(const Context& context, const Tensor& drafts, const TextTensors& te
 }
 
 void pack(const Context& context, const PackedTensors& out, const TextTensors& texts, const Tensor& entries,
-          const Tensor& drafts, const Tensor& pages, const Tensor& settings, int64_t page_size, bool for_drafter) {
+          const Tensor& drafts, const Tensor& leaves, const Tensor& pages, const Tensor& settings, int64_t page_size,
+          int64_t model) {
   Call call("pack", context, "texts", texts.tokens);
   PackParams p{};
   p.texts = check_texts(call, Use::kWrite, texts);
   p.entries = check_entries(call, entries);
   const int count = p.entries.count;
   p.drafts = check_table(call, Use::kRead, "drafts", drafts, {count, kAny});
+  p.leaves = check_table(call, Use::kRead, "leaves", leaves, {count, kAny});
+  call.require(
+      model == PackParams::kTarget || (model > 0 && model <= PackParams::kOnTargetsCache && p.leaves.width == 0),
+      "model needs to be 0, or 1 or 2 with no leaves");
   p.pages = check_table(call, Use::kRead, "pages", pages, {p.texts.places, kAny});
   p.settings = check_table(call, Use::kRead, "settings", settings, {p.texts.places, kAny});
   p.page_size = call.at_most("page_size", page_size, kMaxPositions);
   call.require(page_size > 0 && p.pages.width * page_size >= p.texts.capacity, "pages needs to cover a whole text");
-  p.for_drafter = for_drafter;
+  p.model = static_cast<PackParams::Model>(model);
 
   p.rows = check_table(call, Use::kWrite, "rows", out.rows, {PackParams::kRowFields, kAny});
   p.draws = check_table(call, Use::kWrite, "draws", out.draws, {PackParams::kDrawFields, kAny});
@@ -91,16 +96,17 @@ void penalize(const Context& context, const Tensor& out, const Tensor& logits, c
   call.run(p);
 }
 
-void accept(const Context& context, const Tensor& counts, const TextTensors& texts, const Tensor& entries,
-            const Tensor& picks, const Tensor& logit_offsets) {
+void accept(const Context& context, const Tensor& counts, const Tensor& moves, const TextTensors& texts,
+            const Tensor& entries, const Tensor& picks, const Tensor& draws, const Tensor& logit_offsets) {
   Call call("accept", context, "texts", texts.tokens);
   AcceptParams p{};
   p.texts = check_texts(call, Use::kWrite, texts);
   p.entries = check_entries(call, entries);
-  p.counts = declare(call, Use::kWrite, "counts", counts, {p.entries.count});
-  call.input("picks", picks).dtype(DType::kInt32).rank(1, "[rows]");
+  p.counts = check_table(call, Use::kWrite, "counts", counts, {2, p.entries.count});
+  p.moves = check_table(call, Use::kWrite, "moves", moves, {p.entries.count, kAny});
+  p.draws = check_table(call, Use::kRead, "draws", draws, {PackParams::kDrawFields, kAny});
+  call.input("picks", picks).dtype(DType::kInt32).shape({p.draws.width});
   p.picks = elements_of(picks);
-  p.rows = call.at_most("picks' length", picks.size(0), kMaxPositions);
   p.logit_offsets = declare(call, Use::kRead, "logit_offsets", logit_offsets, {p.entries.count + 1});
   call.run(p);
 }

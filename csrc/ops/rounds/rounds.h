@@ -18,13 +18,13 @@ SAMEBITS_API void look_up(const Context& context, const Tensor& drafts, const Te
                           const Tensor& entries);
 
 SAMEBITS_API void pack(const Context& context, const PackedTensors& out, const TextTensors& texts,
-                       const Tensor& entries, const Tensor& drafts, const Tensor& pages, const Tensor& settings,
-                       int64_t page_size, bool for_drafter);
+                       const Tensor& entries, const Tensor& drafts, const Tensor& leaves, const Tensor& pages,
+                       const Tensor& settings, int64_t page_size, int64_t model);
 
 SAMEBITS_API void penalize(const Context& context, const Tensor& out, const Tensor& logits, const TextTensors& texts,
                            const Tensor& draws, const Tensor& penalties, const Tensor& prompt_lengths);
 
-SAMEBITS_API void accept(const Context& context, const Tensor& counts, const TextTensors& texts, const Tensor& entries,
-                         const Tensor& picks, const Tensor& logit_offsets);
+SAMEBITS_API void accept(const Context& context, const Tensor& counts, const Tensor& moves, const TextTensors& texts,
+                         const Tensor& entries, const Tensor& picks, const Tensor& draws, const Tensor& logit_offsets);
 
 }  // namespace samebits::rounds

@@ -63,10 +63,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     drafts = parser.add_argument_group("drafts")
     drafts.add_argument(
         "--draft",
-        metavar="ngram|MODEL",
-        help="guess tokens from the text so far or with a smaller model, and verify them",
+        metavar="ngram|self|MODEL",
+        help="guess tokens from the text so far, with an int4 copy or with a smaller model, and verify them",
     )
     drafts.add_argument("--draft-head", metavar="FILE", help="the draft model's factors, from `samebits factorize`")
+    drafts.add_argument("--no-adapt", action="store_true", help="always ask for all of --draft-tokens")
     drafts.add_argument("--draft-tokens", type=positive, default=4, metavar="N", help="default: %(default)s")
 
     loading = parser.add_argument_group("the model")
@@ -80,7 +81,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _check_flags(arguments: argparse.Namespace) -> None:
     if arguments.draft_head is not None and arguments.draft in (None, "ngram"):
-        raise ValueError("--draft-head needs --draft MODEL")
+        raise ValueError("--draft-head needs --draft MODEL or --draft self")
     if (arguments.prompt is None) == (arguments.input is None):
         raise ValueError("it needs either a prompt, or --input and --output")
     if arguments.input is None:
@@ -99,11 +100,12 @@ def _load(arguments: argparse.Namespace) -> tuple[Decoder, dict[str, Any]]:
         arguments.model, arguments.device, arguments.dtype, **{name: getattr(arguments, name) for name in options}
     )
     draft, head = arguments.draft, None
-    if draft not in (None, "ngram"):
+    if draft not in (None, "ngram", "self"):
         draft = Decoder.from_pretrained(draft, target.device, arguments.dtype, quantize=arguments.quantize)
-        if arguments.draft_head is not None:
-            head = CandidateHead.from_file(arguments.draft_head, draft.lm_head, max_rows=1)
-    return target, {"draft": draft, "draft_tokens": arguments.draft_tokens, "draft_head": head}
+    if arguments.draft_head is not None:
+        head = CandidateHead.from_file(arguments.draft_head, (target if draft == "self" else draft).lm_head, max_rows=1)
+    drafting = {"draft": draft, "draft_tokens": arguments.draft_tokens, "draft_head": head}
+    return target, drafting | {"draft_tree": True, "adapt": not arguments.no_adapt}
 
 
 def run(arguments: argparse.Namespace) -> int:

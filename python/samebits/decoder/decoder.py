@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from samebits.decoder.arguments import Prompt, checked_prompt, checked_prompts, require_count
-from samebits.decoder.drafters import Drafter, DraftModel, DraftSource, checked_shortlist, require_same_meanings
+from samebits.decoder.drafters import (
+    Drafter,
+    DraftModel,
+    DraftSource,
+    SelfDraft,
+    checked_shortlist,
+    require_same_meanings,
+)
 from samebits.decoder.engine import Engine, Work
 from samebits.decoder.loading import check_quantize, checked_dtype, moved_out_of, shared_or_copied, supported_dtype
 from samebits.decoder.padding import edge_tokens, require_unpadded
@@ -165,7 +172,7 @@ class Decoder:
         self,
         prompts: Sequence[Prompt],
         max_new_tokens: Each[int] = None,
-        draft: "Literal['ngram'] | Decoder | Drafter | None" = None,
+        draft: "Literal['ngram', 'self'] | Decoder | Drafter | None" = None,
         draft_tokens: int = 4,
         temperature: Each[float] = None,
         top_k: Each[int] = None,
@@ -182,6 +189,8 @@ class Decoder:
         top_logprobs: Each[int] = None,
         logprobs_at_temperature: Each[bool] = None,
         draft_head: "CandidateHead | None" = None,
+        draft_tree: bool = True,
+        adapt: bool = True,
         on_token: OnToken | None = None,
     ) -> list[Generation]:
         """Continues each prompt. Neither the other prompts nor the drafts change a prompt's result.
@@ -193,7 +202,8 @@ class Decoder:
         Args:
             prompts: strings, which get no chat template; lists of token ids; or lists of chat messages.
             draft: guesses up to `draft_tokens` ahead, which one pass verifies. `"ngram"` looks them up in the text so
-                far; a smaller `Decoder` whose ids mean the same samples them; or pass a `Drafter` of your own.
+                far. `"self"` does that or runs an int4 copy of the model. A smaller `Decoder` whose ids mean the same
+                samples them; or pass a `Drafter` of your own.
             temperature, top_k, top_p, min_p: as in `samebits.sample`. Temperature 0 is greedy.
             seed: is mixed with the prompt's tokens, so different prompts draw independently.
             eos_token_ids: `None` is the model's own; an empty list never stops early.
@@ -203,13 +213,16 @@ class Decoder:
             n: how many samples of a prompt, which are adjacent in the results. Sample `i` has the seed `seed + i`.
             top_logprobs: how many of the likeliest tokens to list at each new token.
             logprobs_at_temperature: gives log-probabilities at the sampling temperature, in place of 1.
-            draft_head: a `CandidateHead` on `draft.lm_head`, which the draft model uses in place of its full head.
+            draft_head: a `CandidateHead` on the drafting model's `lm_head`, which it uses in place of its full head.
+            draft_tree: lets a model's second guess at each token be verified too.
+            adapt: shortens drafts, or leaves them out, where they do not pay. `False` always asks for `draft_tokens`.
             on_token: called as `on_token(index, token, logits)` for each new token as it comes, with the index of its
                 result. `logits [vocab]` is valid only during the call.
         """
         with self.stream(
-            prompts, max_new_tokens, draft=draft, draft_tokens=draft_tokens, draft_head=draft_head, on_token=on_token,
-            temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty,
+            prompts, max_new_tokens, draft=draft, draft_tokens=draft_tokens, draft_head=draft_head,
+            draft_tree=draft_tree, adapt=adapt, on_token=on_token, temperature=temperature,
+            top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty,
             presence_penalty=presence_penalty, frequency_penalty=frequency_penalty, seed=seed, n=n, stop=stop,
             eos_token_ids=eos_token_ids, top_logprobs=top_logprobs, logprobs_at_temperature=logprobs_at_temperature,
         ) as stream:  # fmt: skip
@@ -226,14 +239,17 @@ class Decoder:
         prompts: Sequence[Prompt],
         max_new_tokens: Each[int] = None,
         *,
-        draft: "Literal['ngram'] | Decoder | Drafter | None" = None,
+        draft: "Literal['ngram', 'self'] | Decoder | Drafter | None" = None,
         draft_tokens: int = 4,
         draft_head: "CandidateHead | None" = None,
+        draft_tree: bool = True,
+        adapt: bool = True,
         on_token: OnToken | None = None,
         **settings: Any,
     ) -> Stream:
         """Takes the arguments of `generate`, and gives each result as it finishes. A failed prompt raises nothing."""
-        work = self._drafting(draft, draft_tokens, draft_head)._replace(keeps_logits=on_token is not None)
+        work = self._drafting(draft, draft_tokens, draft_head, draft_tree, adapt)
+        work = work._replace(keeps_logits=on_token is not None)
 
         def prepare(config: ModelConfig) -> list[Request]:
             encoded = self._encoded("prompts", prompts, config)
@@ -283,10 +299,12 @@ class Decoder:
             strict: if false, weights that are left out stay as they are.
         """
         self._engine.source.load(state_dict, strict)
+        self._engine.self_drafts.is_stale = True
 
     def release_cache(self) -> None:
-        """Gives back the memory of the KV cache and the graphs. The next call makes them again."""
+        """Gives back the memory of the KV cache, the graphs and an int4 copy. The next call makes them again."""
         self._engine.workspaces.release()
+        self._engine.self_drafts.release()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -298,9 +316,11 @@ class Decoder:
             require_unpadded(encoded, self.tokenizer, self._edges, self.eos_token_ids)
         return encoded
 
-    def _drafting(self, draft: object, draft_tokens: int, draft_head: "CandidateHead | None") -> Work:
+    def _drafting(
+        self, draft: object, draft_tokens: int, draft_head: "CandidateHead | None", draft_tree: bool, adapt: bool
+    ) -> Work:
         require_count("draft_tokens", draft_tokens, 0)
-        return Work(self._draft_source(draft, draft_head), draft_tokens)
+        return Work(self._draft_source(draft, draft_head), draft_tokens, draft_tree, adapt)
 
     def _draft_source(self, draft: object, head: "CandidateHead | None") -> DraftSource:
         if isinstance(draft, Decoder):
@@ -311,12 +331,14 @@ class Decoder:
                 self._agreeing_tokenizer = draft.tokenizer
             model = draft._model
             return DraftModel(model, None if head is None else checked_shortlist(head, model.lm_head))
+        if isinstance(draft, str) and draft == "self":
+            return SelfDraft(None if head is None else checked_shortlist(head, self.lm_head))
         if head is not None:
-            raise ValueError("draft_head needs draft to be a Decoder: the target always uses its full head")
+            raise ValueError("draft_head needs draft to be a Decoder or 'self': the target always uses its full head")
         if draft is None or isinstance(draft, Drafter):
             return draft
         if not isinstance(draft, str) or draft != "ngram":
-            raise ValueError(f"draft needs to be None, 'ngram', a Decoder or an object with propose(), got {draft!r}")
+            raise ValueError(f"draft needs to be None, 'ngram', 'self', a Decoder or a Drafter, got {draft!r}")
         return "ngram"
 
 

@@ -1,5 +1,6 @@
 """Guesses at the next tokens. A wrong guess costs time and never changes the text."""
 
+import math
 import operator
 from collections.abc import Sequence
 from itertools import islice
@@ -7,9 +8,8 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from samebits.decoder.graphs import is_queued
 from samebits.decoder.pages import PAGE_SIZE
-from samebits.decoder.state import DeviceState
+from samebits.decoder.state import DeviceState, Model
 from samebits.models.transformer import Transformer
 from samebits.ops.candidate_head import candidate_head
 from samebits.ops.library import dtype_name
@@ -48,13 +48,21 @@ class Shortlist(NamedTuple):
 class DraftModel(NamedTuple):
     model: Transformer
     shortlist: Shortlist | None
+    is_self: bool = False
+    """Whether it is the target's int4 copy, which has no cache of its own."""
 
     def is_same(self, other: "DraftModel") -> bool:
         ours, theirs = ((draft.model, *(draft.shortlist or ())) for draft in (self, other))
         return len(ours) == len(theirs) and all(map(operator.is_, ours, theirs))
 
 
-DraftSource = Literal["ngram"] | DraftModel | Drafter | None
+class SelfDraft(NamedTuple):
+    """Stands for the target's int4 copy, until a call has the target in hand."""
+
+    shortlist: Shortlist | None
+
+
+DraftSource = Literal["ngram"] | SelfDraft | DraftModel | Drafter | None
 
 
 def checked_shortlist(head: Any, lm_head: Tensor) -> Shortlist:
@@ -78,29 +86,46 @@ def require_same_meanings(target_tokenizer: Any, draft_tokenizer: Any) -> None:
 
 
 class ModelDrafter:
-    """Drafts with a smaller model, on the device. It samples as the target does, with the same noise.
+    """Drafts with a cheaper model, on the device. It samples as the target does, with the same noise.
 
-    Its cache has the target's pages, so it is shared and evicted with them. Either vocabulary may be the longer. A
-    token that only the target has is embedded as zeros, and one that only the draft model has is never drafted.
+    The target's own copy uses the target's cache, where the verify pass then writes over every key that it left.
+    Another model's cache has the target's pages, so it is shared and evicted with them. Either vocabulary may be the
+    longer. A token that only the target has is embedded as zeros, and one that only the draft model has is not drafted.
     """
 
-    def __init__(self, draft: DraftModel, pages: int, target_vocab_size: int) -> None:
+    def __init__(self, draft: DraftModel, target_cache: Tensor, pages: int, target_vocab_size: int) -> None:
         self.draft, self._target_vocab_size = draft, target_vocab_size
-        self._cache = draft.model.new_cache(pages, PAGE_SIZE)
+        self._cache = target_cache if draft.is_self else draft.model.new_cache(pages, PAGE_SIZE)
 
-    def write(self, state: DeviceState, drafts: Tensor, first_rows: int, penalizes: bool) -> None:
-        """Fills `drafts [entries, count]`, a pass for each column. The first pass also caches the round's chunks."""
-        model, entries, trim = self.draft.model, len(drafts), not is_queued(drafts.device)
-        offsets = drafts.new_empty(entries + 1)
+    def write(self, state: DeviceState, drafts: Tensor, tree: bool, chunk_rows: int | None, penalizes: bool) -> None:
+        """Fills `drafts [entries, count]`, a pass for each column, and with `tree` as many of the state's leaves.
+
+        Args:
+            chunk_rows: the rows of a round with chunks, which a model with its own cache has to run too.
+        """
+        model, entries, is_self = self.draft.model, len(drafts), self.draft.is_self
+        whose, offsets = Model.ON_TARGETS_CACHE if is_self else Model.WITH_OWN_CACHE, drafts.new_empty(entries + 1)
         for step in range(drafts.shape[1]):
-            rows = entries if step else first_rows
-            inputs, draws = state.pack(drafts[:, :step], rows, entries, offsets, for_drafter=True, trim=trim)
+            catches_up = step == 0 and not is_self
+            rows = (chunk_rows or 2 * entries) if catches_up else entries
+            inputs, draws = state.pack(whose, drafts[:, :step], 0, rows, entries, offsets)
+            if chunk_rows is None and not catches_up:
+                inputs = inputs._replace(wanted=None, row_offsets=None)
             if model.config.vocab_size < self._target_vocab_size:
                 inputs.tokens.masked_fill_(inputs.tokens >= model.config.vocab_size, -1)
             ids, logits = self._score(model.forward(inputs, self._cache))
             if penalizes and ids is None:
                 logits = draws.penalized(logits, state.texts)
             draws.sample(logits, ids, drafts[:, step])
+            if tree:
+                best = drafts[:, step, None]
+                if ids is None:
+                    logits.scatter_(1, best.clamp(min=0).long(), -math.inf)
+                else:
+                    ids.masked_fill_(ids == best, -1)
+                draws.sample(logits, ids, state.leaves[:entries, step])
+        if is_self and chunk_rows is not None:  # it had no keys for a prompt that ends in this round
+            drafts.masked_fill_(state.entries[:entries, 1:2] >= 0, -1)
 
     def _score(self, hidden: Tensor) -> tuple[Tensor | None, Tensor]:
         limit = self._target_vocab_size

@@ -1,22 +1,24 @@
-"""The host's side of a call: it queues rounds, and hands out their results."""
+"""Sets a call up: its drafter, the sizes of its rounds, and its cache."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from heapq import nlargest
 from typing import NamedTuple, TypeVar, cast
 
-import torch
-
-from samebits.decoder.drafters import Drafter, DraftModel, DraftSource, checked_proposal
-from samebits.decoder.graphs import is_queued, on_present_stream, power_of_two, rounded_up
+from samebits.decoder.adapt import Draft, Kind, options_for
+from samebits.decoder.drafters import Drafter, DraftModel, DraftSource, SelfDraft
+from samebits.decoder.graphs import power_of_two, rounded_up
+from samebits.decoder.loop import Layout, Loop
 from samebits.decoder.pages import pages_for
 from samebits.decoder.requests import Request, Task
-from samebits.decoder.rounds import Report, Rounds, Size, Steps
-from samebits.decoder.scheduler import UNKNOWN, Plan, Room, Scheduler
+from samebits.decoder.rounds import Size, Steps
+from samebits.decoder.scheduler import Room
+from samebits.decoder.self_draft import SelfDrafts
 from samebits.decoder.workspaces import Workspaces
 from samebits.models.config import ModelConfig
 from samebits.models.sources import OwnedModel, SharedModel
+from samebits.models.transformer import Transformer
 
 T = TypeVar("T", bound=Task)
 
@@ -24,6 +26,7 @@ T = TypeVar("T", bound=Task)
 _GPU_ROWS, _CPU_ROWS = 2048, 1024
 _SCORED_ROWS = 512  # of logits, for texts that are known
 _MOST_TEXT_TOKENS = 1 << 28  # over all places, so that 32 bits index them
+_LONGEST_TREE = 31  # attention takes trees of 64 nodes
 
 
 class Work(NamedTuple):
@@ -31,6 +34,8 @@ class Work(NamedTuple):
 
     draft: DraftSource = None
     draft_tokens: int = 0
+    draft_tree: bool = False
+    adapt: bool = False
     picks: bool = True
     keeps_logits: bool = False
     rows: int | None = None
@@ -42,9 +47,10 @@ class Engine:
     source: OwnedModel | SharedModel
     workspaces: Workspaces
     max_sequences: int
+    self_drafts: SelfDrafts = field(default_factory=SelfDrafts)
 
     def run(
-        self, prepare: Callable[[ModelConfig], list[T]], work: Work, cancelled: deque[T] | None = None
+        self, prepare: Callable[[ModelConfig], list[T]], work: Work, cancelled: deque[Request] | None = None
     ) -> Generator[list[T], None, None]:
         """Yields the tasks that `prepare` makes, as they finish.
 
@@ -56,12 +62,12 @@ class Engine:
             if tasks:
                 if tasks[0].scored is None:  # the longest first, or the call would end with a few of them running alone
                     tasks.sort(key=lambda task: len(task.text) - task.limit)
-                work = _with_useful_drafts(work, tasks)
-                room, size, steps = self._layout(tasks, work)
-                pages, longest = _useful_pages(tasks, room), max(tasks, key=lambda task: task.limit)
-                draft = work.draft if isinstance(work.draft, DraftModel) else None
+                drafts = _drafts(work, tasks)
+                draft = self._draft_model(work.draft, model) if drafts[-1].length else None
+                layout, size = self._layout(tasks, work, drafts)
+                pages, longest = _useful_pages(tasks, layout.room), max(tasks, key=lambda task: task.limit)
                 with self.workspaces.take(model, draft, size, pages, longest) as rounds:
-                    loop = _Loop(rounds, tasks, room, steps, work)
+                    loop = Loop(rounds, tasks, layout)
                     del tasks
                     while loop.unfinished:
                         yield finished
@@ -80,22 +86,26 @@ class Engine:
         deque(self.run(kept, work), maxlen=0)
         return tasks
 
-    def _layout(self, tasks: Sequence[Task], work: Work) -> tuple[Room, Size, Steps]:
-        each, capacity = 1 + work.draft_tokens, power_of_two(max(64, *(task.limit for task in tasks)))
+    def _draft_model(self, source: DraftSource, target: Transformer) -> DraftModel | None:
+        if isinstance(source, SelfDraft):
+            return DraftModel(self.self_drafts.model_for(target, self.workspaces), source.shortlist, is_self=True)
+        return source if isinstance(source, DraftModel) else None
+
+    def _layout(self, tasks: Sequence[Task], work: Work, drafts: Sequence[Draft]) -> tuple[Layout, Size]:
+        capacity = power_of_two(max(64, *(task.limit for task in tasks)))
         rows = work.rows or (_GPU_ROWS if self.source.device.type == "cuda" else _CPU_ROWS)
         places = max(min(power_of_two(len(tasks)), self.max_sequences, _MOST_TEXT_TOKENS // capacity), 1)
         if tasks[0].scored is None:
-            places = min(places, max(rows // each, 1)) if work.draft_tokens else places
-            room = Room(places, max(rows, 2 * places * each), places * each)
+            least, most = drafts[0].rows, max(draft.rows for draft in drafts)
+            places = min(places, max(rows // least, 1)) if least > 1 else places
+            room = Room(places, max(rows, 2 * places * least), max(places * least, min(places * most, rows // 2)))
         else:
             wanted = power_of_two(sum(task.limit - 1 - (task.scored or 0) for task in tasks))
             room = Room(places, rows, min(work.rows or _SCORED_ROWS, wanted))
         top = max(task.settings.top_logprobs for task in tasks)
-        steps = Steps(
-            "model" if isinstance(work.draft, DraftModel) else "ngram" if isinstance(work.draft, str) else None,
-            work.picks, any(task.settings.penalizes for task in tasks), top,
-        )  # fmt: skip
-        return room, Size(places, capacity, room.logit_rows, work.draft_tokens, top), steps
+        steps = Steps(work.picks, any(task.settings.penalizes for task in tasks), top)
+        layout = Layout(room, steps, drafts, work.draft if isinstance(work.draft, Drafter) else None, work.keeps_logits)
+        return layout, Size(places, capacity, room.logit_rows, drafts[-1].length, top)
 
 
 def _useful_pages(tasks: Sequence[Task], room: Room) -> int:
@@ -107,52 +117,16 @@ def _useful_pages(tasks: Sequence[Task], room: Room) -> int:
     return rounded_up(min(sum(largest), sum(largest[:4]) + 2 * (pages_for(room.rows) + room.places)))
 
 
-def _with_useful_drafts(work: Work, tasks: Sequence[Task]) -> Work:
-    count = 0 if work.draft is None else min(work.draft_tokens, max(task.limit - len(task.text) for task in tasks) - 1)
-    return work._replace(draft=work.draft if count else None, draft_tokens=count)
-
-
-class _Loop:
-    def __init__(self, rounds: Rounds, tasks: Sequence[Task], room: Room, steps: Steps, work: Work) -> None:
-        self._rounds, self._room, self._steps, self._work = rounds, room, steps, work
-        self._scheduler, self.unfinished = Scheduler(tasks, rounds.pages, room), len(tasks)
-        self._host_drafter = work.draft if isinstance(work.draft, Drafter) else None
-        # The next round is queued before the last one is read, so a GPU never waits for the host.
-        self._depth = 2 if is_queued(rounds.device) and self._host_drafter is None else 1
-        self._unread: deque[Report] = deque()
-        self._own_stream = on_present_stream(rounds.device)  # between two results the caller may switch streams
-
-    def advance(self, cancelled: deque[T]) -> list[Task]:
-        """Runs until some tasks have finished, and returns them."""
-        finished: list[Task] = []
-        with torch.inference_mode(), self._own_stream():
-            while not finished:
-                while cancelled:
-                    if isinstance(task := cancelled.popleft(), Request) and not task.done:
-                        task.end("cancelled")
-                        self._scheduler.drop(task)
-                        finished.append(task)
-                if not finished:
-                    self._queue_rounds()
-                    report = self._unread.popleft()
-                    finished = report.hand_out()
-                    self._scheduler.read(report.plan)
-            self.unfinished -= len(finished)
-            if self._depth > 1:
-                self._queue_rounds()  # for the GPU to do while the caller looks at these
-        return finished
-
-    def _queue_rounds(self) -> None:
-        while len(self._unread) < self._depth and (plan := self._scheduler.plan(self._work.draft_tokens)):
-            drafts = None if self._host_drafter is None else self._ask(self._host_drafter, plan)
-            self._unread.append(self._rounds.start(plan, self._room, self._steps, drafts, self._work.keeps_logits))
-
-    def _ask(self, drafter: Drafter, plan: Plan[Task]) -> list[list[int]]:
-        vocab_size, drafts = self._rounds.model.config.vocab_size, []
-        for task, stop in zip(plan.jobs, plan.entries[3::4], strict=True):
-            count = min(plan.draft_tokens, task.limit - len(task.text) - 1)
-            wanted = isinstance(task, Request) and stop == UNKNOWN and count > 0
-            drafts.append(
-                checked_proposal(drafter, cast(Request, task).index, task.text, count, vocab_size) if wanted else []
-            )
-        return drafts
+def _drafts(work: Work, tasks: Sequence[Task]) -> list[Draft]:
+    """Those that a round may have, from the least to the longest."""
+    length = min(work.draft_tokens, max(task.limit - len(task.text) for task in tasks) - 1)
+    if work.draft is None or length < 1:
+        return [Draft()]
+    by_model = isinstance(work.draft, SelfDraft | DraftModel)
+    kind: Kind = "model" if by_model else "ngram" if isinstance(work.draft, str) else "host"
+    trees = by_model and work.draft_tree and length <= _LONGEST_TREE
+    if not work.adapt:
+        return [Draft(kind, length, trees)]
+    kinds: list[Kind] = ["ngram", kind] if isinstance(work.draft, SelfDraft) else [kind]
+    # A model with a cache of its own has to see every token, so it drafts in every round.
+    return options_for(kinds, length, trees, may_skip=not isinstance(work.draft, DraftModel))

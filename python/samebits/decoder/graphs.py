@@ -1,8 +1,10 @@
 """All that the decoder does differently on a GPU: graphs, padded row counts, and reading results late."""
 
+import time
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,6 +48,10 @@ class Graphs:
         self._device, self._arena, self._warms_up = device, arena, warms_up
         self._graphs: dict[Hashable, Graph | None] = {}
 
+    def __contains__(self, key: Hashable) -> bool:
+        """Whether running that step will take no more than its own time."""
+        return self._device.type != "cuda" or self._graphs.get(key) is not None
+
     def run(self, key: Hashable, step: Callable[[], object]) -> None:
         if self._device.type != "cuda":
             step()
@@ -61,6 +67,27 @@ class Graphs:
                 step()
             else:
                 graph.replay()
+
+
+class Stopwatch:
+    """Times the device's work from now to `stop`, without waiting for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._marks = device, list[Any]()
+        self.stop()
+
+    def stop(self) -> None:
+        if self._device.type == "cuda":
+            self._marks.append(
+                torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
+            )
+        else:
+            self._marks.append(time.perf_counter())
+
+    def seconds(self) -> float:
+        """Once the work has ended."""
+        start, end = self._marks
+        return float(start.elapsed_time(end) / 1e3 if self._device.type == "cuda" else end - start)
 
 
 class Download:

@@ -1,6 +1,6 @@
 """The jobs that the engine runs, and what each makes of a round's results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -36,8 +36,8 @@ class Task(Job):
         super().__init__(text, limit, scored)
         self.name, self.settings, self.prompt_length = name, settings, len(text)
 
-    def take(self, rows: Rows, first: int, count: int) -> None:
-        """Its own rows of one round, which come in the order of their positions."""
+    def take(self, rows: Rows, own: Sequence[int]) -> None:
+        """Its own rows of one round, in the order of their positions. Only a tree draft's have a gap."""
         raise NotImplementedError
 
 
@@ -64,17 +64,17 @@ class Request(Task):
     def end(self, reason: StopReason) -> None:
         self.done, self._reason = True, reason
 
-    def take(self, rows: Rows, first: int, count: int) -> None:
+    def take(self, rows: Rows, own: Sequence[int]) -> None:
         text, settings = self.text, self.settings
-        self._passes += rows.picks[first] >= 0
-        for row in range(first, first + count):
+        self._passes += rows.picks[own[0]] >= 0
+        for row in own:
             if (token := rows.picks[row]) < 0:
                 return self.end("error")
             text.append(token)
             self._logprobs.append(rows.logprobs[row])
             if top := settings.top_logprobs:
-                own = slice(row * rows.top, row * rows.top + top)
-                listed = zip(rows.top_ids[own], rows.top_logprobs[own], strict=True)
+                best = slice(row * rows.top, row * rows.top + top)
+                listed = zip(rows.top_ids[best], rows.top_logprobs[best], strict=True)
                 self._top_logprobs.append({token: logprob for token, logprob in listed if token >= 0})
             if token in settings.eos_token_ids:
                 self.end("end")
@@ -108,8 +108,8 @@ class Replay(Task):
         super().__init__(request.name, text, len(text) + 1, request.prompt_length - 1, request.settings)
         self.request, self.prompt_length, self.done = request, request.prompt_length, request.done
 
-    def take(self, rows: Rows, first: int, count: int) -> None:
-        self.request.take(rows, first, count)
+    def take(self, rows: Rows, own: Sequence[int]) -> None:
+        self.request.take(rows, own)
         self.done = self.request.done or len(self.request.text) == self.limit
 
 
@@ -121,8 +121,8 @@ class Scoring(Task):
         self.logprobs: list[float] = []
         self.done = len(text) == 1
 
-    def take(self, rows: Rows, first: int, count: int) -> None:
-        self.logprobs += rows.logprobs[first : first + count]
+    def take(self, rows: Rows, own: Sequence[int]) -> None:
+        self.logprobs += rows.logprobs[own[0] : own[-1] + 1]
         self.done = len(self.logprobs) == self.limit - 1
 
 
@@ -133,8 +133,8 @@ class AllLogits(Task):
         super().__init__(name, text, len(text) + 1, 0, Settings())
         self.logits, self._filled = logits, 0
 
-    def take(self, rows: Rows, first: int, count: int) -> None:
+    def take(self, rows: Rows, own: Sequence[int]) -> None:
         assert rows.logits is not None
-        self.logits[self._filled : self._filled + count] = rows.logits[first : first + count]
-        self._filled += count
+        self.logits[self._filled : self._filled + len(own)] = rows.logits[own[0] : own[-1] + 1]
+        self._filled += len(own)
         self.done = self._filled == len(self.text)

@@ -14,8 +14,8 @@ class Generation:
     """The new tokens, with the end token, or the one that completed a stop string."""
     text: str | None
     """What they add to the prompt's text, without special tokens and a stop string; `None` without a tokenizer."""
-    passes: int
-    """The forward passes that gave tokens. Without drafts it equals `len(tokens)`."""
+    passes: int = field(compare=False)
+    """The forward passes that gave tokens: `len(tokens)` without drafts. It may follow the timing, so `==` skips it."""
     stop_reason: StopReason
     """An end token, a stop string, `max_new_tokens`, the end of the model's context, `Stream.cancel`, or `error`."""
     logprobs: list[float]

@@ -5,7 +5,7 @@ been read, so it knows a text's length only within bounds, and takes pages for t
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
@@ -47,7 +47,7 @@ class Room(NamedTuple):
 
 @dataclass
 class Plan(Generic[J]):
-    draft_tokens: int
+    draft_rows: int
     jobs: list[J] = field(default_factory=list)
     entries: list[int] = field(default_factory=list)
     """Four for each job: its place, and the positions `first`, `scored` and `stop` of its rows."""
@@ -69,16 +69,21 @@ class Scheduler(Generic[J]):
         self._running: dict[J, int] = {}  # their places, oldest first
         self._free_places = list(range(room.places - 1, -1, -1))
 
-    def plan(self, draft_tokens: int) -> Plan[J] | None:
-        """`None` if nothing can run until a round has been read, or ever."""
-        plan, each = Plan[J](draft_tokens), 1 + draft_tokens
+    @property
+    def running(self) -> Collection[J]:
+        """Oldest first. It is a view, which follows the scheduler."""
+        return self._running.keys()
+
+    def plan(self, draft_rows: int) -> Plan[J] | None:
+        """`None` if nothing can run until a round has been read, or ever. The running jobs' drafts have to fit."""
+        plan, each = Plan[J](draft_rows), 1 + draft_rows
         for job, place in list(self._running.items()):
             if job not in self._running:  # evicted just now, as were all the younger ones
                 break
             if job.planned is not None:
                 self._add_chunk(plan, job, place)
             elif len(job.text) + job.unread < job.limit:  # each round gives it a token at least
-                keys = min(len(job.text) + job.ahead + draft_tokens, job.limit - 1)
+                keys = min(len(job.text) + job.ahead + draft_rows, job.limit - 1)
                 if keys > len(job.lease.pages) * PAGE_SIZE and not self._make_room(plan, job, keys):
                     break
                 plan.jobs.append(job)
@@ -96,7 +101,7 @@ class Scheduler(Generic[J]):
         for job, stop in zip(plan.jobs, plan.entries[3::4], strict=True):
             job.unread -= 1
             if stop == UNKNOWN:
-                job.ahead -= 1 + plan.draft_tokens
+                job.ahead -= 1 + plan.draft_rows
             if job.done:
                 self.drop(job)
 
@@ -107,7 +112,7 @@ class Scheduler(Generic[J]):
             self._pool.release(job.lease)
 
     def _has_rows(self, plan: Plan[J]) -> bool:
-        return plan.rows < self._room.rows and plan.logit_rows < self._room.logit_rows
+        return plan.rows < self._room.rows and plan.logit_rows + plan.draft_rows < self._room.logit_rows
 
     def _make_room(self, plan: Plan[J], job: J, keys: int) -> bool:
         """Evicts the youngest jobs until there are pages for these keys. False if it came to this one."""
@@ -128,7 +133,7 @@ class Scheduler(Generic[J]):
             return False
         job, pool = self._waiting[0], self._pool
         lease = pool.lease(job.text, len(job.text) - 1 if job.scored is None else job.scored)
-        needed = pages_for(min(len(job.text) + plan.draft_tokens, job.limit - 1)) - len(lease.pages)
+        needed = pages_for(min(len(job.text) + plan.draft_rows, job.limit - 1)) - len(lease.pages)
         # A page is left for each running job, or this one would soon be evicted again.
         if pool.available < needed + (len(self._running) if job.scored is None else 0):
             pool.release(lease)
@@ -149,15 +154,15 @@ class Scheduler(Generic[J]):
             scored = min(max(job.scored, first), stop)
             stop = min(stop, scored + self._room.logit_rows - plan.logit_rows)
         draws = job.scored is None and stop == known
-        if stop <= first or (draws and not self._make_room(plan, job, min(known + plan.draft_tokens, job.limit - 1))):
+        if stop <= first or (draws and not self._make_room(plan, job, min(known + plan.draft_rows, job.limit - 1))):
             return
         plan.jobs.append(job)
         plan.entries += (place, first, scored, UNKNOWN if draws else stop)
-        plan.rows += stop - first + (plan.draft_tokens if draws else 0)
-        plan.logit_rows += 1 + plan.draft_tokens if draws else stop - scored
+        plan.rows += stop - first + (plan.draft_rows if draws else 0)
+        plan.logit_rows += 1 + plan.draft_rows if draws else stop - scored
         plan.has_chunks = True
         # A layer writes every row's keys before any row attends, so even this round's later jobs can share them.
         self._pool.list_pages(job.lease, job.text, stop)
         job.planned = None if draws else stop
         job.unread += 1
-        job.ahead += 1 + plan.draft_tokens if draws else 0
+        job.ahead += 1 + plan.draft_rows if draws else 0

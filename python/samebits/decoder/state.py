@@ -3,12 +3,14 @@
 import struct
 from array import array
 from collections.abc import Sequence
+from enum import IntEnum
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from samebits.decoder.graphs import is_queued
 from samebits.decoder.pages import PAGE_SIZE, pages_for
 from samebits.decoder.requests import Task
 from samebits.decoder.scheduler import Plan
@@ -26,6 +28,14 @@ _LEAST = torch.finfo(torch.float32).tiny  # a value above 0 must not round to 0
 _PADDING = (-1, 0, 0, 0)
 
 
+class Model(IntEnum):
+    """Whose pass is packed."""
+
+    TARGET = 0
+    WITH_OWN_CACHE = 1
+    ON_TARGETS_CACHE = 2
+
+
 class Texts(NamedTuple):
     tokens: Tensor  # [places, capacity]
     lengths: Tensor  # [places]
@@ -35,7 +45,7 @@ class Texts(NamedTuple):
 class Draws(NamedTuple):
     """For each logit row of a pass, what it needs to pick a token."""
 
-    fields: Tensor  # [4, rows]
+    fields: Tensor  # [6, rows]
     settings: Tensor  # [rows, words]
 
     @property
@@ -66,11 +76,11 @@ class DeviceState:
     """All of it lies in one buffer, so that whatever a plan changes travels in one copy."""
 
     def __init__(self, places: int, capacity: int, draft_tokens: int, device: torch.device) -> None:
-        widths = [capacity, 1, 1, _WORDS, pages_for(capacity), len(_PADDING), draft_tokens]
+        widths = [capacity, 1, 1, _WORDS, pages_for(capacity), len(_PADDING), draft_tokens, draft_tokens]
         self._buffer = torch.zeros(places * sum(widths), dtype=torch.int32, device=device)
         parts = self._buffer.split_with_sizes([places * width for width in widths])
         tables = [part.view(places, width) for part, width in zip(parts, widths, strict=True)]
-        tokens, lengths, limits, self._settings, self._pages, self.entries, self.drafts = tables
+        tokens, lengths, limits, self._settings, self._pages, self.entries, self.drafts, self.leaves = tables
         self.texts = Texts(tokens, lengths[:, 0], limits[:, 0])
         self._entries: list[int] = []
 
@@ -104,27 +114,23 @@ class DeviceState:
         self._entries = padded
 
     def pack(
-        self, drafts: Tensor, rows: int, logit_rows: int, logit_offsets: Tensor, *, for_drafter: bool, trim: bool
+        self, model: Model, drafts: Tensor, leaves: int, rows: int, logit_rows: int, logit_offsets: Tensor
     ) -> tuple[PassInputs, Draws]:
-        """A pass over as many entries as `drafts` has. `trim` reads how many rows it has, and leaves out the rest."""
+        """A pass over as many entries as `drafts` has. Where the host can see how many rows it has, it has no more."""
         new, entries = self._buffer.new_empty, len(drafts)
-        fields, draws, settings = new((3, rows)), new((4, logit_rows)), new((logit_rows, _WORDS))
+        fields, draws, settings = new((4, rows)), new((6, logit_rows)), new((logit_rows, _WORDS))
         block_table, row_offsets, seq_lens = new((entries, self._pages.shape[1])), new(entries + 1), new(entries)
         round_ops.pack(
             fields, draws, settings, block_table, row_offsets, logit_offsets, seq_lens, *self.texts,
-            self.entries[:entries], drafts, self._pages, self._settings, PAGE_SIZE, for_drafter,
+            self.entries[:entries], drafts, self.leaves[:entries, :leaves], self._pages, self._settings, PAGE_SIZE,
+            int(model),
         )  # fmt: skip
-        if trim:
-            logit_rows = int(logit_offsets[-1])
-            fields, draws, settings = (
-                fields[:, : max(int(row_offsets[-1]), 1)],
-                draws[:, :logit_rows],
-                settings[:logit_rows],
-            )
-        tokens, positions, slots = fields
-        return PassInputs(tokens, positions, slots, row_offsets, seq_lens, block_table, draws[0]), Draws(
-            draws, settings
-        )
+        if not is_queued(drafts.device):
+            rows, logit_rows = max(int(row_offsets[-1]), 1), int(logit_offsets[-1])
+            fields, draws, settings = fields[:, :rows], draws[:, :logit_rows], settings[:logit_rows]
+        tokens, positions, slots, parents = fields
+        inputs = PassInputs(tokens, positions, slots, row_offsets, seq_lens, block_table, wanted=draws[0])
+        return inputs._replace(parents=parents) if leaves else inputs, Draws(draws, settings)
 
 
 def _words(task: Task) -> Sequence[int]:

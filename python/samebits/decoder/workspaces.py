@@ -87,7 +87,9 @@ class Workspaces:
         space.asked_pages = pages
         if self._cache_tokens is None:
             device = model.embedding.device
-            page_bytes = PAGE_SIZE * (model.token_bytes + (draft.model.token_bytes if draft else 0))
+            page_bytes = PAGE_SIZE * (
+                model.token_bytes + (draft.model.token_bytes if draft and not draft.is_self else 0)
+            )
             free = free_bytes(device)
             _require_fit(
                 longest,

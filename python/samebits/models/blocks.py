@@ -26,6 +26,7 @@ class PassInputs(NamedTuple):
     seq_lens: Tensor  # [batch]
     block_table: Tensor | None = None  # [batch, pages]; `None` gives each sequence one page
     wanted: Tensor | None = None  # the rows whose final states are needed; `None` is all
+    parents: Tensor | None = None  # [rows], for tree drafts
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,8 @@ class Attention:
             q, out = q.transpose(0, 2), out.transpose(0, 2)
         attention(
             q, keys, values, inputs.seq_lens, block_table=inputs.block_table, scale=config.attention_scale,
-            window=config.windows[at.number], row_offsets=inputs.row_offsets, out=out,
+            window=config.windows[at.number], row_offsets=inputs.row_offsets,
+            parents=None if inputs.parents is None else inputs.parents[None], out=out,
         )  # fmt: skip
         return attended
 

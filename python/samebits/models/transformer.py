@@ -24,7 +24,8 @@ class Transformer:
     inv_freqs: tuple[Tensor, ...]
     final_norm: Tensor
     lm_head: Tensor
-    head_bias: Tensor | None
+    output: Projection
+    """What `head` runs: that matrix, or a stand-in for it."""
     stored: tuple[Stored, ...]
     """Every weight above, under transformers' names."""
 
@@ -46,8 +47,8 @@ class Transformer:
         # Rounded to the model's dtype, as it was in training.
         scale = torch.tensor(config.embedding_scale, device="cpu", dtype=torch.float32).to(embedding.dtype).item()
         return cls(
-            architecture, config, linear_mode, embedding, scale, layers, inv_freqs, final_norm, *head,
-            tuple(tensors.stored),
+            architecture, config, linear_mode, embedding, scale, layers, inv_freqs, final_norm, head[0],
+            Projection(*head), tuple(tensors.stored),
         )  # fmt: skip
 
     @property
@@ -64,11 +65,11 @@ class Transformer:
         """Writes the rows' keys and values into `cache`, and returns the wanted rows' final states for `head`."""
         residual = embed(self.embedding, inputs.tokens, scale=self.embedding_scale)
         update: Tensor | None = None
-        following = [*(layer.attention.qkv[0] for layer in self.layers[1:]), Projection(self.lm_head, None)]
+        following = [*(layer.attention.qkv[0] for layer in self.layers[1:]), self.output]
         for number, (layer, later, layer_cache) in enumerate(zip(self.layers, following, cache, strict=True)):
             at = LayerPass(self.config, self.linear_mode, inputs, number, self.inv_freqs[number], layer_cache)
             residual, update = layer(residual, update, at, later, inputs.wanted if later is following[-1] else None)
         return normalized(self.config, self.final_norm, residual, update)
 
     def head(self, hidden: Tensor, logits: Tensor | None = None) -> Tensor:
-        return Projection(self.lm_head, self.head_bias)(hidden, self.linear_mode, None, logits)
+        return self.output(hidden, self.linear_mode, None, logits)

@@ -52,9 +52,7 @@ def write_weights(
         if isinstance(target := targets[name], Tensor):
             target.copy_(tensor)
         else:
-            new = _like(target, name, tensor)
-            target.codes.copy_(new.codes)
-            target.scales.copy_(new.scales)
+            target.copy_(_like(target, name, tensor))
 
 
 def _fold_tied_head(state: dict[str, Tensor], embedding: str) -> None:

@@ -127,6 +127,13 @@ class QuantizedWeight:
         device = torch.device(device)
         return replace(self, codes=self.codes.to(device), scales=self.scales.to(device))
 
+    def copy_(self, other: "QuantizedWeight") -> None:
+        """Takes the values of a matrix of the same shape and scheme, in place."""
+        if repr(other.to("meta")) != repr(self.to("meta")):
+            raise ValueError(f"QuantizedWeight.copy_: other needs to be like {self}, got {other}")
+        self.codes.copy_(other.codes)
+        self.scales.copy_(other.scales)
+
     def __getstate__(self) -> dict[str, Any]:
         """The codes travel as bytes, because torch cannot unpickle a float8 tensor."""
         return {**vars(self), "codes": self.codes.view(torch.uint8)}

@@ -38,26 +38,37 @@ def _look_up(inputs: Inputs, _: DeviceFacts) -> Iterator[Call]:
 
 
 def _pack(inputs: Inputs, _: DeviceFacts) -> Iterator[Call]:
-    for name, width, for_drafter in (("target", 3, False), ("first draft", 0, True), ("third draft", 2, True)):
-        arguments = {"rows": _unwritten(3, 24), "draws": _unwritten(4, 13), "row_settings": _unwritten(13, 2)}
+    passes = (
+        ("chains", 3, 0, 0),
+        ("trees", 1, 1, 0),
+        ("catching up", 0, 0, 1),
+        ("a third draft", 2, 0, 1),
+        ("self", 0, 0, 2),
+    )
+    for name, width, leaves, model in passes:
+        arguments: Arguments = {
+            "rows": _unwritten(4, 24),
+            "draws": _unwritten(6, 13),
+            "row_settings": _unwritten(13, 2),
+        }
         arguments |= {"block_table": _unwritten(5, 8), "row_offsets": _unwritten(6), "logit_offsets": _unwritten(6)}
-        tables = {"drafts": (5, width), "pages": (4, 8), "settings": (4, 2)}
+        tables = {"drafts": (5, width), "leaves": (5, leaves), "pages": (4, 8), "settings": (4, 2)}
         arguments |= {table: inputs.integers(0, 9, *shape, dtype=torch.int32) for table, shape in tables.items()}
-        options = {"seq_lens": _unwritten(5), "page_size": 4, "for_drafter": for_drafter}
-        yield _call(name, arguments | options | _planned(inputs))
+        yield _call(name, arguments | {"seq_lens": _unwritten(5), "page_size": 4, "model": model} | _planned(inputs))
 
 
 def _penalize(inputs: Inputs, _: DeviceFacts) -> Iterator[Call]:
-    draws = inputs.ints([0, 0, 0, 2, 0, 1, 29, 20, 1, 0, 0, 0]).view(4, 3)
+    draws = inputs.ints([0, 0, 0, 2, 0, 1, 29, 20, 1, 0, 0, 0, 9000, 2, 7, 0, 0, 0]).view(6, 3)
     arguments = {"out": _unwritten(3, 9001, dtype=torch.float32), "logits": inputs.normal(3, 9001), "draws": draws}
     settings = {"penalties": inputs.fractions(3, 3) + 0.5, "prompt_lengths": inputs.ints([3, 18, 1])}
-    yield _call("three rows", arguments | settings | _texts(inputs))
+    yield _call("three places", arguments | settings | _texts(inputs))
 
 
 def _accept(inputs: Inputs, _: DeviceFacts) -> Iterator[Call]:
-    arguments = {"counts": _unwritten(5), "picks": inputs.integers(0, 2, 13, dtype=torch.int32)} | _planned(inputs)
-    arguments["texts"] %= 2
-    yield _call("five entries", arguments | {"logit_offsets": inputs.ints([0, 3, 7, 10, 11, 11])})
+    tokens, parents = [0, 1, 2, 0, 1, 1, 0, 0, 0, 0, 0], [-1, 0, 0, -1, 0, 1, 2, -1, 0, 1, -1]
+    arguments = {"counts": _unwritten(2, 5), "moves": _unwritten(5, 5), "picks": inputs.ints([2, 5, 6] + [1] * 8)}
+    arguments |= {"draws": inputs.ints([0] * 44 + tokens + parents).view(6, 11)} | _planned(inputs)
+    yield _call("a leaf and a chain", arguments | {"logit_offsets": inputs.ints([0, 3, 7, 10, 11, 11])})
 
 
 SPECS = [

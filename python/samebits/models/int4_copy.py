@@ -1,0 +1,98 @@
+"""A model with its matrices in int4, and all else shared with the original. It drafts for that model."""
+
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits.models.blocks import Projection, Projections
+from samebits.models.transformer import Transformer
+from samebits.ops.linear import LinearMode
+from samebits.ops.packing import TILE
+from samebits.ops.quantize import quantize
+from samebits.ops.quantized_weight import QuantizedWeight, join
+
+_BYTES_FOR_A_WEIGHT = 0.5 + 4 / 64  # a code, and its share of a scale and a zero point
+
+
+@dataclass(frozen=True)
+class _Widened(Projection):
+    """For a float32 model, since quantised matrices take 16-bit rows."""
+
+    def __call__(self, x: Tensor, mode: LinearMode, later: Projection | None, out: Tensor | None = None) -> Tensor:
+        result = super().__call__(x.bfloat16(), mode, later)
+        return result.float() if out is None else out.copy_(result)
+
+
+class Int4Copy:
+    def __init__(self, original: Transformer) -> None:
+        self.original = original
+        self._sources: list[tuple[Projection, Projections]] = []
+        layers, [output] = self._copied(original.layers), self._copied((original.output,))
+        self.model = replace(original, linear_mode="fixed", layers=layers, output=output, stored=())
+
+    @staticmethod
+    def bytes_for(original: Transformer) -> int:
+        weights = [stored.value for stored in original.stored if stored.value is not original.embedding]
+        weights += [original.lm_head] if original.lm_head is original.embedding else []
+        counts = (
+            weight.shape[0] * weight.shape[1] for weight in weights if len(weight.shape) == 2 and not _is_int4(weight)
+        )
+        return int(sum(counts) * _BYTES_FOR_A_WEIGHT)
+
+    def refresh(self) -> None:
+        """Quantises the original's weights as they are now, into the same addresses."""
+        for copy, parts in self._sources:
+            new = _in_int4(parts)
+            assert isinstance(copy.weight, QuantizedWeight)
+            assert isinstance(new.weight, QuantizedWeight)
+            copy.weight.copy_(new.weight)
+            if copy.bias is not None and new.bias is not None:
+                copy.bias.copy_(new.bias)
+
+    def _copied(self, part: Any) -> Any:
+        """Of any part of a model. Matrices with one input are joined where they can be, since that saves launches."""
+        if isinstance(part, Projection):
+            if _is_int4(part.weight):
+                return part
+            return self._joined((part,))
+        if isinstance(part, tuple):
+            return (self._joined(part),) if _can_join(part) else tuple(map(self._copied, part))
+        if is_dataclass(part) and not isinstance(part, type):
+            return replace(part, **{field.name: self._copied(getattr(part, field.name)) for field in fields(part)})
+        return part
+
+    def _joined(self, parts: Projections) -> Projection:
+        self._sources.append((copy := _in_int4(parts), parts))
+        return copy
+
+
+def _is_int4(weight: Tensor | QuantizedWeight) -> bool:
+    return isinstance(weight, QuantizedWeight) and weight.format == "int4"
+
+
+def _can_join(parts: tuple[Any, ...]) -> bool:
+    return (
+        len(parts) > 1
+        and all(isinstance(part, Projection) and not _is_int4(part.weight) for part in parts)
+        and all(part.weight.shape[0] % TILE == 0 for part in parts[:-1])
+        and len({part.bias is None for part in parts}) == 1
+    )
+
+
+def _in_int4(parts: Projections) -> Projection:
+    wide = parts[0].weight.dtype == torch.float32
+    dtype = torch.bfloat16 if wide else parts[0].weight.dtype
+
+    def quantized(weight: Tensor | QuantizedWeight) -> QuantizedWeight:
+        values = (weight if isinstance(weight, Tensor) else weight.dequantize()).to(dtype)
+        try:
+            return quantize(values, "int4")
+        except ValueError:  # it is not finite, which is for the original to report, prompt by prompt
+            return quantize(torch.zeros_like(values), "int4")
+
+    biases = [part.bias.to(dtype) for part in parts if part.bias is not None]
+    weights = [quantized(part.weight) for part in parts]
+    weight = join(weights) if len(weights) > 1 else weights[0]
+    return (_Widened if wide else Projection)(weight, torch.cat(biases) if biases else None)

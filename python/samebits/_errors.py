@@ -1,7 +1,8 @@
-"""Reads the exceptions of torch and of the file formats' libraries."""
+"""Words for error messages, and a reader of the exceptions of torch and of the file formats' libraries."""
 
 import errno
 import os
+from collections.abc import Collection
 
 import torch
 
@@ -13,6 +14,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError | OSError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+
+
+def first_of(names: Collection[str]) -> str:
+    """Names one, and counts the others."""
+    return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 def one_line(error: BaseException) -> str:

@@ -13,7 +13,7 @@ import samebits
 from model_folders import put_in_hub_cache, save_byte_model
 from samebits import Decoder
 from samebits.cli.streaming import TextStream
-from samebits.decoder.stops import Pieces, StopWatch, before_stop
+from samebits.decoder.stops import Pieces, StopFinder, before_stop
 from samebits.decoder.text import continuation
 from samebits.models.checkpoint import load_tokenizer
 from samebits.models.seeds import sampling_key
@@ -146,7 +146,7 @@ def test_the_watch_stops_where_reading_the_whole_text_would(kind, tmp_path, caps
         strings = ["".join(rng.choices(letters, k=rng.randint(1, 3))) for _ in range(2)]
         texts = [continuation(tokenizer, prompt, new[: i + 1]) for i in range(len(new))]
         want = next((i for i, text in enumerate(texts) if any(string in text for string in strings)), None)
-        watch, printer = StopWatch(pieces, strings, len(prompt)), TextStream(tokenizer, prompt, strings)
+        watch, printer = StopFinder(pieces, strings, len(prompt)), TextStream(tokenizer, prompt, strings)
         assert next((i for i in range(len(new)) if watch.is_complete(prompt + new[: i + 1])), None) == want
         stops += want is not None
         for token in new[: None if want is None else want + 1]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from samebits.decoder.results import Generation, StopReason
 from samebits.decoder.scheduler import Job
 from samebits.decoder.settings import Settings
-from samebits.decoder.stops import Pieces, StopWatch, before_stop
+from samebits.decoder.stops import Pieces, StopFinder, before_stop
 from samebits.decoder.text import continuation
 
 OnToken = Callable[[int, int, Tensor], object]
@@ -45,7 +45,7 @@ class Request(Task):
     """One sample of one prompt, drawn token by token."""
 
     def __init__(
-        self, name: str, prompt: list[int], settings: Settings, context: int, pieces: Pieces, index: int = 0,
+        self, name: str, prompt: list[int], settings: Settings, context: int, pieces: Pieces, index: int,
         on_token: OnToken | None = None,
     ) -> None:  # fmt: skip
         """`index` is its place among the results."""
@@ -54,7 +54,7 @@ class Request(Task):
         self.index, self._tokenizer, self._on_token = index, pieces.tokenizer, on_token
         if settings.stop and pieces.tokenizer is None:
             raise ValueError(f"{name} has stop strings, but this model has no tokenizer: pass eos_token_ids")
-        self._watch = StopWatch(pieces, settings.stop, len(prompt)) if settings.stop else None
+        self._stop_finder = StopFinder(pieces, settings.stop, len(prompt)) if settings.stop else None
         self._logprobs: list[float] = []
         self._top_logprobs: list[dict[int, float]] = []
         self._passes = 0
@@ -78,7 +78,7 @@ class Request(Task):
                 self._top_logprobs.append({token: logprob for token, logprob in listed if token >= 0})
             if token in settings.eos_token_ids:
                 self.end("end")
-            elif self._watch is not None and self._watch.is_complete(text):
+            elif self._stop_finder is not None and self._stop_finder.is_complete(text):
                 self.end("stop")
             elif len(text) == self.limit:
                 self.done = True

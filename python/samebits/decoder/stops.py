@@ -19,7 +19,7 @@ class Pieces(dict[int, str]):
         return piece
 
 
-class StopWatch:
+class StopFinder:
     """Follows one text. Only a token that holds a string's last character, or part of a character, can complete it."""
 
     def __init__(self, pieces: Pieces, strings: Sequence[str], prompt_length: int) -> None:

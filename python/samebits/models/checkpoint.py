@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from samebits._errors import is_out_of_memory, one_line
+from samebits._errors import first_of, is_out_of_memory, one_line
 from samebits._extras import import_extra
 from samebits.models.folder import (
     CONFIG_TEXTS,
@@ -105,8 +105,7 @@ def load_transformers_model(
     }
     for fault, tensors in faults.items():
         if tensors:
-            others = f" and {len(tensors) - 1} more" if len(tensors) > 1 else ""
-            raise ValueError(f"the checkpoint {name} {fault} {min(tensors)}{others}")
+            raise ValueError(f"the checkpoint {name} {fault} {first_of(tensors)}")
     return model.eval()
 
 

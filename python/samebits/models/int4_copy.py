@@ -8,6 +8,7 @@ from torch import Tensor
 
 from samebits.models.blocks import Projection, Projections
 from samebits.models.transformer import Transformer
+from samebits.models.weights import Weight, values_of
 from samebits.ops.linear import LinearMode
 from samebits.ops.packing import TILE
 from samebits.ops.quantize import quantize
@@ -68,7 +69,7 @@ class Int4Copy:
         return copy
 
 
-def _is_int4(weight: Tensor | QuantizedWeight) -> bool:
+def _is_int4(weight: Weight) -> bool:
     return isinstance(weight, QuantizedWeight) and weight.format == "int4"
 
 
@@ -85,8 +86,8 @@ def _in_int4(parts: Projections) -> Projection:
     wide = parts[0].weight.dtype == torch.float32
     dtype = torch.bfloat16 if wide else parts[0].weight.dtype
 
-    def quantized(weight: Tensor | QuantizedWeight) -> QuantizedWeight:
-        values = (weight if isinstance(weight, Tensor) else weight.dequantize()).to(dtype)
+    def quantized(weight: Weight) -> QuantizedWeight:
+        values = values_of(weight).to(dtype)
         try:
             return quantize(values, "int4")
         except ValueError:  # it is not finite, which is for the original to report, prompt by prompt

@@ -91,7 +91,7 @@ class OwnedModel:
 
     def load(self, state_dict: Mapping[str, Tensor], strict: bool) -> None:
         with self._calls.writing():
-            targets = {name: part for stored in self._transformer.stored for name, part in stored.parts().items()}
+            targets = self._transformer.named_weights()
             write_weights(self._transformer.architecture, targets, state_dict, strict)
             finish_queued_work(self.device)
 
@@ -150,7 +150,7 @@ class SharedModel:
     def load(self, state_dict: Mapping[str, Tensor], strict: bool) -> None:
         with self._calls.writing():
             reading = self._refreshed()
-            targets = {name: reading.tensors[name] for stored in reading.transformer.stored for name in stored.lengths}
+            targets = {name: reading.tensors[name] for name in reading.transformer.named_weights()}
             write_weights(self._architecture, targets, state_dict, strict)
             finish_queued_work(self.device)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from samebits.models.architecture import Architecture
 from samebits.models.blocks import Layer, LayerPass, PassInputs, Projection, normalized
 from samebits.models.config import ModelConfig
-from samebits.models.weights import Stored, TensorSource
+from samebits.models.weights import Stored, TensorSource, Weight
 from samebits.ops.linear import LinearMode
 from samebits.ops.rows import embed
 
@@ -50,6 +50,10 @@ class Transformer:
             architecture, config, linear_mode, embedding, scale, layers, inv_freqs, final_norm, head[0],
             Projection(*head), tuple(tensors.stored),
         )  # fmt: skip
+
+    def named_weights(self) -> dict[str, Weight]:
+        """Views, under transformers' names."""
+        return {name: part for stored in self.stored for name, part in stored.parts().items()}
 
     @property
     def token_bytes(self) -> int:

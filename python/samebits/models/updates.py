@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from samebits._errors import first_of
 from samebits.models.architecture import Architecture
 from samebits.models.weights import Weight, quantized, require_plain_tensor, view_of
 from samebits.ops.library import dtype_name
@@ -28,9 +29,8 @@ def write_weights(
     missing = targets.keys() - state.keys() if strict else set()
     for fault, names in (("holds the unknown tensor", state.keys() - targets.keys()), ("lacks", missing)):
         if names:
-            others = f" and {len(names) - 1} more" if len(names) > 1 else ""
             raise ValueError(
-                f"{_OWNER} {fault} {min(names)}{others}. Names are those of the bare model's state_dict(), such as "
+                f"{_OWNER} {fault} {first_of(names)}. Names are those of the bare model's state_dict(), such as "
                 f"{architecture.embedding}"
             )
 

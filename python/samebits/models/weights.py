@@ -43,6 +43,10 @@ def quantized(owner: str, name: str, weight: Tensor, form: WeightFormat) -> Quan
         raise ValueError(f"{owner}'s {name} cannot be quantised ({error})") from error
 
 
+def values_of(weight: Weight) -> Tensor:
+    return weight if isinstance(weight, Tensor) else weight.dequantize()
+
+
 def view_of(tensor: Tensor) -> tuple[object, ...]:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 

@@ -8,13 +8,12 @@ from dataclasses import fields
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from samebits._host import ORDER_VERSION
 from samebits.decoder.decoder import Decoder
 from samebits.decoder.runs.format import Header
 from samebits.models.transformer import Transformer
-from samebits.models.weights import Weight
+from samebits.models.weights import Weight, values_of
 from samebits.ops.device import device_facts
 from samebits.ops.library import dtype_name
 
@@ -66,12 +65,12 @@ def _weights_digest(model: Transformer) -> str:
     """Of the values that the model computes with, so neither the files' layout nor ours plays a part."""
 
     def described(weight: Weight) -> list[object]:
-        values = weight if isinstance(weight, Tensor) else weight.dequantize()
+        values = values_of(weight)
         return [
             list(values.shape),
             hashlib.sha256(values.contiguous().view(torch.uint8).cpu().numpy().data).hexdigest(),
         ]
 
-    weights = {name: part for stored in model.stored for name, part in stored.parts().items()}
+    weights = model.named_weights()
     with ThreadPoolExecutor(4) as pool:
         return _digest(dict(zip(weights, pool.map(described, weights.values()), strict=True)))

@@ -14,7 +14,9 @@ from host_calls import run_on
 from record import DTYPES, op_calls
 from samebits.check.specs import ALL_SPECS
 
-HOPPER_ONLY = re.compile(r"queue_kernel|resident_kernel|wgmma_kernel|mla_kernel<MlaShape<\w+,\d+,true")
+HOPPER_ONLY = re.compile(
+    r"(queue|resident|resident_int4|wgmma|project)_kernel|mla_kernel<MlaShape<\w+,\d+,true|shortlist_kernel<.*,true>"
+)
 
 
 def short(name):

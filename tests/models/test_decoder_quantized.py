@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+import transformers
 
 from model_folders import save_byte_model
 from samebits import CandidateHead, Decoder, QuantizedWeight, quantize
@@ -18,12 +19,12 @@ each_format = pytest.mark.parametrize("form", ["int4", "float8"])
 JOINED = {"num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 64, "intermediate_size": 192}
 
 
-def dequantized(model, form, device):
+def dequantized(model, form, device, dtype=None):
     model = copy.deepcopy(model)
     for module in model.model.layers.modules():
         if isinstance(module, torch.nn.Linear):
             module.weight.data = quantize(module.weight, form).dequantize()
-    return Decoder.from_transformers(model, device)
+    return Decoder.from_transformers(model, device, dtype)
 
 
 @each_format
@@ -129,8 +130,13 @@ def test_the_command(device, form, tmp_path, capsys):
 @pytest.mark.parametrize(("form", "most"), [("int4", 0.4), ("float8", 0.03)])
 def test_the_real_model_keeps_its_distributions(device, form, most):
     text = "The tide rises twice a day, because the Moon pulls on the oceans, and the Earth turns beneath the Moon."
+    model = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.bfloat16)
+    decoder = Decoder.from_pretrained(REAL_MODEL, device, quantize=form)
+    ids = decoder.tokenizer.encode(text)
+    assert_same_bits(decoder.logits(ids), dequantized(model, form, device).logits(ids))
+    # In float32, so that the figure is the weights' alone: the rounding of 16-bit activations moves it by about 0.015.
     exact, rounded = (
-        Decoder.from_pretrained(REAL_MODEL, device, quantize=each).logits(text).double().log_softmax(-1)
-        for each in (None, form)
+        each.logits(ids).double().log_softmax(-1)
+        for each in (Decoder.from_transformers(model, device, "float32"), dequantized(model, form, device, "float32"))
     )
     assert 0 < (exact.exp() * (exact - rounded)).sum(-1).mean() < most  # the KL divergence

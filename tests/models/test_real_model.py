@@ -128,9 +128,12 @@ def test_the_check_catches_one_changed_bit(monkeypatch, capsys):
         (["./no/such/folder", "Hi"], "neither a folder nor a hub model"),
         ([REAL_MODEL, "Hi", "--top-p", "2"], "top_p needs to be above 0 and at most 1"),
         ([REAL_MODEL, "Hi", "--draft", "ngram", "--draft-head", "file"], "--draft-head needs --draft MODEL"),
+        ([REAL_MODEL, "Hi", "--no-tree"], "--no-tree needs --draft"),
+        ([REAL_MODEL, "Hi", "--draft", "./slef"], "--draft needs ngram, self or a model"),
+        ([REAL_MODEL, "Hi", "--server", "http://127.0.0.1:8000"], "--server needs --input"),
         ([REAL_MODEL, "Hi", "--draft", "./no/such/folder", "--device", "cpu"], "neither a folder nor a hub model"),
     ],
-    ids=["empty", "long", "not text", "missing", "top-p", "head", "missing draft"],
+    ids=["empty", "long", "not text", "missing", "top-p", "head", "no draft", "misspelt", "server", "missing draft"],
 )
 def test_the_commands_errors_are_one_line(capsys, arguments, cause):
     assert main(["generate", *arguments]) == 2

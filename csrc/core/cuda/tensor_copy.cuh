@@ -28,6 +28,9 @@ bool describe_rows(const Backend& backend, CUtensorMap& map, const void* data, i
 // describe_rows() for a matrix of 16-bit elements, in boxes of 64 columns.
 bool describe_matrix(const Backend& backend, CUtensorMap& map, const void* data, int rows, int columns, int64_t stride,
                      int box_rows);
+// describe_matrix() for rows that touch, in boxes of up to 512 bytes of each, which land with no swizzle.
+bool describe_table(const Backend& backend, CUtensorMap& map, const void* data, int64_t rows, int row_bytes,
+                    int box_bytes, int box_rows);
 
 #if __CUDA_ARCH__ >= 900
 #define SAMEBITS_SM90_ASM(...) asm volatile(__VA_ARGS__)

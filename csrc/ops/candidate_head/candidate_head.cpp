@@ -3,6 +3,7 @@
 #include "core/call.h"
 #include "core/tensor_views.h"
 #include "ops/candidate_head/plan.h"
+#include "samebits/linear.h"
 
 namespace samebits {
 namespace {
@@ -29,6 +30,16 @@ void check_up_scale(Call& call, const CandidateHeadArgs& args, int64_t vocab, in
   up_scale.shape({vocab, ceil_div<int64_t>(rank, kInt4Group), 2}).dense_rows().aligned(4);
   call.require(args.up_scale->size(1) == 1 || args.up_scale->stride(1) == 2,
                "up_scale needs stride 2 from group to group, got ", args.up_scale->stride(1));
+}
+
+void project(const Context& context, const CandidateHeadArgs& args, const CandidateHeadParams& p) {
+  const auto rows_at = [&](const ByteRows& rows, int width) {
+    Tensor tensor = args.hidden;
+    tensor.data = rows.data;
+    tensor.sizes[0] = p.rows, tensor.sizes[1] = width, tensor.strides[0] = rows.stride / element_bytes(p.dtype);
+    return tensor;
+  };
+  linear(context, rows_at(p.projected, p.rank), rows_at(p.hidden, p.hidden_size), *args.down, {});
 }
 
 }  // namespace
@@ -80,6 +91,7 @@ void candidate_head(const Context& context, const CandidateHeadArgs& args) {
     p.log_probs = byte_rows(args.log_probs, first);
     p.hidden = byte_rows(hidden, first);
     p.projected = args.down ? ByteRows{p.workspace, int64_t{p.rank} * element_bytes(p.dtype)} : p.hidden;
+    if (p.launch.by_linear) project(context, args, p);
     call.run(p);
   }
 }

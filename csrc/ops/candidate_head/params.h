@@ -8,30 +8,27 @@ namespace samebits {
 
 inline constexpr int kMaxCandidates = 256;
 inline constexpr int kFirstBucket = 8, kLastBucket = 64;  // the tensor core's short side; 32 accumulators a thread
+inline constexpr int kLeastWgmmaBucket = 32;
 inline constexpr int kHeadThreads = 256;  // of a block that selects: one for each candidate, and one for each list
 inline constexpr int kHeadWarps = kHeadThreads / 32;
 inline constexpr int kMaxLists = kHeadThreads;
 inline constexpr int kWarpTokens = 16;  // a warp's rows of a tile of `up`: the tensor core's long side
 inline constexpr int kNarrowTile = kWarpTokens * kHeadWarps, kWideTile = 2 * kNarrowTile;  // the pilot's is narrow
-inline constexpr int kUpChunkBytes = 128;  // of a row, in one stage: a cache line
-inline constexpr int kMinUpStages = 2, kMaxUpStages = 4;
+inline constexpr int kUpChunkBytes = 128;   // of a row, in one stage: a cache line
+inline constexpr int kPanelRowBytes = 128;  // the projected rows lie in panels of 64 columns, as wgmma takes them
+inline constexpr int kMinUpStages = 2, kMaxUpStages = 4, kMaxSlots = kMaxUpStages + 1;
 inline constexpr int kUpStageBytes = kWarpTokens * kUpChunkBytes;  // of one warp
 inline constexpr int kInt4Group = 64;
 inline constexpr int kMaxLeaders = 2048;  // of all the lists of one row
 inline constexpr int kRadixBins = 256;
 inline constexpr int kRescoreBlocksPerSm = 4;  // 64 registers a thread
 
-inline constexpr int kHeadSharedBytes = 80 << 10;  // enough for every stage of a pass of 8 rows, and for any projection
+inline constexpr int kHeadSharedBytes = 80 << 10;  // enough for every stage of a pass of 8 rows
 inline constexpr int kMaxCluster = 8;              // the largest portable size
-inline constexpr int kProjectionRun = 512;         // columns of which a block has every load in flight
 inline constexpr int kCpuHeadSlice = 1024;         // four widened slices stay in L1
 
-// Into how many parts the GPU cuts the projection's sum.
-SAMEBITS_INLINE int projection_splits(int hidden_size) {
-  int splits = 1;
-  while (splits < kMaxCluster && splits * kProjectionRun < hidden_size) splits *= 2;
-  return splits;
-}
+// The tiles whose scores a shortlist block keeps in registers.
+SAMEBITS_INLINE constexpr int held_tiles(int bucket) { return bucket == kFirstBucket ? 6 : bucket == 16 ? 4 : 2; }
 
 enum class UpFormat { kPlain, kInt8, kInt4 };
 
@@ -47,13 +44,12 @@ struct UpChunk {
   SAMEBITS_INLINE constexpr int row_bytes(int rank) const { return rank / per_word * 4; }
   SAMEBITS_INLINE constexpr int groups() const { return per_word == 8 ? columns() / kInt4Group : 0; }
   SAMEBITS_INLINE constexpr int scale_bytes() const { return kWarpTokens * groups() * 4; }  // of one warp's stage
-  // Padded by what four threads read at once, so that the rows of one load fall into different banks.
-  SAMEBITS_INLINE constexpr int projected_pitch() const { return 2 * columns() + 8 * per_word; }
+  SAMEBITS_INLINE constexpr int projected_bytes(int rows) const { return 2 * columns() * rows; }
 };
 
 // Byte offsets in a shortlist block's shared memory, which begins with the projected rows.
 struct ShortlistMemory {
-  int barriers, scales, stages, survivors, floors, least_scores, counts, overflow, bins, bytes;
+  int barriers, scales, stages, survivors, floors, margins, counts, bins, bytes;
   bool projected_stays;  // every chunk of the projected rows has a slot of its own, so they are loaded once
 };
 
@@ -65,7 +61,7 @@ struct alignas(16) ListHeader {
 
 // Byte offsets in the workspace, which begins with the projected rows.
 struct HeadWorkspace {
-  int64_t group_maxima, maxima, floors, headers, leaders, lists, bytes;
+  int64_t arranged, group_maxima, maxima, floors, headers, leaders, lists, bytes;
 };
 
 struct SelectMemory {
@@ -97,7 +93,9 @@ struct HeadLaunch : CandidateHeadBucket {
   ShortlistMemory memory;
   HeadWorkspace layout;
   int pilot_stages;
-  bool evict_first, clusters;
+  int arranged_columns;  // the rank, in whole chunks
+  bool evict_first, clusters, wgmma;
+  bool by_linear;  // whether linear() has projected the rows
 };
 
 // A matrix with a last stride of 1.
@@ -126,7 +124,10 @@ struct CandidateHeadParams {
   SAMEBITS_INLINE T* scratch(int64_t offset, int row, int per_row) const {
     return reinterpret_cast<T*>(workspace + offset) + int64_t{row} * per_row;
   }
-  SAMEBITS_INLINE uint32_t* group_maxima() const { return scratch<uint32_t>(launch.layout.group_maxima, 0, 0); }
+  SAMEBITS_INLINE char* arranged() const { return workspace + launch.layout.arranged; }
+  SAMEBITS_INLINE uint32_t* group_maxima(int group) const {
+    return scratch<uint32_t>(launch.layout.group_maxima, group, launch.rows);
+  }
   SAMEBITS_INLINE int pilot_maxima() const { return launch.pilot_tiles * kHeadWarps; }
   SAMEBITS_INLINE float* maxima(int row) const { return scratch<float>(launch.layout.maxima, row, pilot_maxima()); }
   SAMEBITS_INLINE CandidateKey& floor(int row) const { return *scratch<CandidateKey>(launch.layout.floors, row, 1); }

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/call.h"
+#include "ops/linear/geometry.h"
 
 namespace samebits {
 namespace {
@@ -93,20 +94,19 @@ int HeadPlanner::rescore_blocks_per_wave() const {
 }
 
 ShortlistMemory HeadPlanner::memory(int bucket, int capacity, const Pipeline& pipeline) const {
-  const int chunks = ceil_div(rank_, chunk_.columns()), slot_bytes = bucket * chunk_.projected_pitch();
+  const int chunks = ceil_div(rank_, chunk_.columns()), slot_bytes = chunk_.projected_bytes(bucket);
   ShortlistMemory memory{};
   memory.projected_stays = pipeline.projected_stays;
   const int stages = pipeline.tile_rows / kWarpTokens * pipeline.stages;  // of all the warps
   Bump<int> bump{(pipeline.projected_stays ? chunks : pipeline.stages + 1) * slot_bytes};
-  memory.barriers = bump.take(stages * sizeof(uint64_t));
+  memory.barriers = bump.take((2 * kMaxSlots + stages) * sizeof(uint64_t));
   memory.scales = bump.take(stages * chunk_.scale_bytes());
   bump.end = round_up(bump.end, 1024);  // the period of a TMA copy's swizzle
   memory.stages = bump.take(stages * kUpStageBytes);
   memory.survivors = bump.take(bucket * capacity * sizeof(CandidateKey));
   memory.floors = bump.take(bucket * sizeof(CandidateKey));
-  memory.least_scores = bump.take(bucket * sizeof(float));
+  memory.margins = bump.take(bucket * sizeof(float));
   memory.counts = bump.take(bucket * sizeof(int));
-  memory.overflow = bump.take(sizeof(int));
   memory.bins = bump.take(kHeadWarps * kRadixBins * sizeof(uint32_t));
   memory.bytes = bump.end;
   return memory;
@@ -123,7 +123,9 @@ HeadPlanner::Rung HeadPlanner::first_rung(int bucket) const {
   const int slab = slab_for(rung.blocks);
   rung.blocks = ceil_div(vocab_, slab);
   // The pilot scores each slab's first tile, which the shortlist then finds in L2.
-  const bool wants_pilot = facts_.is_cuda() && (bucket > kFirstBucket || up_fits_l2());
+  // Without one, the blocks find floors together as they go, which takes a few tiles, and with many rows some time too.
+  const bool many_rows_gain = up_format(p_.up_dtype) == UpFormat::kPlain || slab < 2 * kWideTile;
+  const bool wants_pilot = facts_.is_cuda() && (up_fits_l2() || (bucket > kFirstBucket && many_rows_gain));
   if (wants_pilot && slab > kNarrowTile && rung.blocks * kHeadWarps >= 2 * candidates_) rung.pilot_tiles = rung.blocks;
   // Few scores pass a floor, but a real vocabulary crowds them into the first slab. Few rows leave room for that.
   rung.spare = bucket == kFirstBucket ? 3 * candidates_ + kWideTile : 2 * kMinSpare;
@@ -191,6 +193,9 @@ void HeadPlanner::plan_gpu_stages(HeadLaunch& launch) const {
   launch.memory = memory(launch.rows, launch.capacity, pipeline);
   launch.shared_bytes = launch.memory.bytes;
   launch.clusters = has_clusters();
+  launch.by_linear = p_.rank && (launch.rows > kFirstBucket || !launch.clusters);
+  launch.arranged_columns = round_up(rank_, chunk_.columns());
+  launch.wgmma = device_code(facts_).has_wgmma && launch.rows >= kLeastWgmmaBucket && launch.slab > kNarrowTile;
   launch.evict_first = !up_fits_l2();
 
   // Up to two blocks for each SM: a cluster lies within one group of SMs, so a wave never fills evenly.
@@ -205,7 +210,8 @@ HeadWorkspace HeadPlanner::layout(const HeadLaunch& launch) const {
   const int64_t rows = launch.rows, lists = rows * launch.blocks;
   HeadWorkspace layout{};
   Bump<int64_t> bump{p_.rank ? rows * rank_ * element_bytes(p_.dtype) : 0};
-  layout.group_maxima = bump.take(facts_.is_cuda() && rows == kFirstBucket ? rows * candidates_ * sizeof(uint32_t) : 0);
+  layout.arranged = bump.take(rows * launch.arranged_columns * element_bytes(p_.dtype));
+  layout.group_maxima = bump.take(facts_.is_cuda() ? rows * candidates_ * sizeof(uint32_t) : 0);
   layout.maxima = bump.take(rows * launch.pilot_tiles * kHeadWarps * sizeof(float));
   layout.floors = bump.take(launch.pilot_tiles ? rows * sizeof(CandidateKey) : 0);
   layout.headers = bump.take(lists * sizeof(ListHeader));
@@ -237,7 +243,8 @@ CandidateHeadPlan HeadPlanner::describe(int64_t limit) const {
   CandidateHeadPlan plan;
   plan.rows_per_pass = last_bucket();
   const int width = static_cast<int>(p_.hidden_size);
-  if (p_.rank) plan.projection_splits = facts_.is_cuda() ? projection_splits(width) : ceil_div(width, kCpuHeadSlice);
+  if (p_.rank)
+    plan.projection_splits = ceil_div(width, facts_.is_cuda() ? chunks_per_slice(width) * kInputChunk : kCpuHeadSlice);
   if (facts_.is_cuda()) {
     plan.tile_columns = chunk_.columns();
     plan.dependent_launch = has_clusters();

@@ -82,6 +82,12 @@ double resident_us(const Setting& s) {
                     73 * s.chunks * fragments * kCycleUs);
 }
 
+// Its first steps have to land before it can widen any.
+double resident_int4_us(const Setting& s, const ResidentInt4& t) {
+  const double busy_us = 35 * s.chunks * t.fragments * kCycleUs;
+  return 1.8 + 0.4 * s.problem.rows + lesser(busy_us, 3.0) + overlapped(busy_us, s.memory_us);
+}
+
 double few_rows_us(const Setting& s, const FewRowsTiling& t) {
   const double blocks = ceil_div<int64_t>(s.problem.rows, t.rows) * ceil_div<int64_t>(s.problem.outputs, t.outputs());
   const int sums = t.fragments * t.rows;
@@ -117,6 +123,19 @@ double linear_weight_bytes(const LinearProblem& problem) {
   return (problem.dtype == DType::kFloat32 ? 4 : kWeightBytes.of(problem)) * problem.outputs * problem.inputs;
 }
 
+// linear_cost_us() times a call among its like. In a model's step, small kernels lie between the products.
+double linear_step_cost_us(const LinearProblem& problem, const DeviceFacts& facts, const LinearChoice& choice) {
+  constexpr int kMostFittedRows = 128;
+  // These read much of their matrix before their turn.
+  if (choice.is_resident()) return 0;
+  const double alone = linear_cost_us(problem, facts, choice);
+  if (choice.kernel != LinearKernel::kWgmma || problem.format != WeightFormat::kDense || problem.rows > kMostFittedRows)
+    return alone;
+  // Blocks of half an SM load less before their turn, and crowd the kernels around them. The terms average about 0.
+  const WgmmaTiling& t = choice.tiling;
+  return alone + (t.neighbours > 1 ? 2.1 : 0) + (t.groups > 1 ? 0.7 : -1.0) - (t.row_blocks > 1 ? 1.0 : 0);
+}
+
 double linear_cost_us(const LinearProblem& problem, const DeviceFacts& facts, const LinearChoice& choice) {
   const Setting setting{problem, facts};
   switch (choice.kernel) {
@@ -124,6 +143,8 @@ double linear_cost_us(const LinearProblem& problem, const DeviceFacts& facts, co
       return wgmma_us(setting, choice.tiling);
     case LinearKernel::kResident:
       return resident_us(setting);
+    case LinearKernel::kResidentInt4:
+      return resident_int4_us(setting, choice.resident_int4);
     case LinearKernel::kFewRows:
       return few_rows_us(setting, choice.portable.few_rows);
     case LinearKernel::kManyRows:

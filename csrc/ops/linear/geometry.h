@@ -17,13 +17,14 @@ inline constexpr int kChunkBytes = 2 * kInputChunk;
 
 SAMEBITS_INLINE int chunks_per_slice(int inputs) { return ceil_div(inputs, kMaxSlices * kInputChunk); }
 
-enum class LinearKernel { kResident, kWgmma, kFewRows, kManyRows, kFloat32, kCpu };
+enum class LinearKernel { kResident, kResidentInt4, kWgmma, kFewRows, kManyRows, kFloat32, kCpu };
 
 inline constexpr int kFewRows = 16;           // the most that the resident kernel takes, or few_rows in one read
 inline constexpr int kManyRowsOutputs = 128;  // of a block
 
 // The resident kernel streams two chunks of a fragment at each step. The fragments of a pass share one read of x.
 inline constexpr int kStepChunks = 2, kPassFragments = 4;
+inline constexpr int kMaxResidentStages = 6, kResidentHeaderBytes = 1024;
 
 // Of one block. A matrix that half of the SMs can hold whole, in 4 steps, leaves the others to the next call's weights.
 inline int resident_fragments(int outputs, int inputs, int sm_count) {
@@ -31,6 +32,24 @@ inline int resident_fragments(int outputs, int inputs, int sm_count) {
   const bool fits = int64_t{on_half} * ceil_div(chunks_per_slice(inputs), kStepChunks) <= 4;
   return fits ? on_half : ceil_div(fragments, sm_count);
 }
+
+// The resident_int4 kernel. With more rows, waiting for all of x costs more than the kernel gains. A step has at
+// most 64 bytes of scales for each half of a chunk.
+inline constexpr int kInt4Rows = 3, kInt4Teams = 2, kInt4StepChunks = 4;
+inline constexpr int kInt4StepBytes = kInt4StepChunks * (fragment_bytes(WeightFormat::kInt4) + 2 * 64);
+
+struct ResidentInt4 {
+  int fragments;           // of a block
+  int round_fragments;     // that each team multiplies before their slices are added
+  int stages;              // of each warp's ring
+  int x_pitch;             // in bytes
+  int least_shared_bytes;  // keeps a second block off the SM
+
+  // Of x and of a round's sums.
+  int other_bytes(int rows) const {
+    return rows * (x_pitch + round_fragments * kInt4Teams * kMaxSlices * kFragment * 4);
+  }
+};
 
 // The few_rows kernel. Dense weights have one fragment, and at most kFewRows rows.
 inline constexpr int kMaxFewRowsFragments = 4, kMaxFewRowsTile = 32, kMaxFewRowsStages = 8;
@@ -117,10 +136,12 @@ struct WgmmaTiling {
 
 struct LinearChoice {
   LinearKernel kernel;
-  PortableTiling portable;  // also what Hopper's kernels give way to, for strides that TMA cannot follow
-  WgmmaTiling tiling;
+  PortableTiling portable{};  // also what Hopper's kernels give way to, for strides that TMA cannot follow
+  WgmmaTiling tiling{};
+  ResidentInt4 resident_int4{};
 
-  bool needs_hopper() const { return kernel == LinearKernel::kResident || kernel == LinearKernel::kWgmma; }
+  bool is_resident() const { return kernel == LinearKernel::kResident || kernel == LinearKernel::kResidentInt4; }
+  bool needs_hopper() const { return is_resident() || kernel == LinearKernel::kWgmma; }
 };
 
 }  // namespace samebits

@@ -15,13 +15,10 @@ LinearChoice choose(const char* op, const LinearProblem& problem, const DeviceFa
                     const std::optional<std::string>& schedule) {
   const std::vector<LinearChoice> choices = linear_choices(problem, facts);
   const LinearChoice *chosen = nullptr, *fastest = nullptr, *portable = nullptr;
+  const auto cost_us = problem.constant_weight ? linear_step_cost_us : linear_cost_us;
   double least = 0;
   for (const LinearChoice& choice : choices) {
-    // The model times a call among its like. Between the small kernels of a decode step, the resident kernel reads much
-    // of a constant matrix before its turn, and part of the next one after it.
-    const bool is_ahead = choice.kernel == LinearKernel::kResident && problem.constant_weight;
-    if (const double cost = is_ahead ? 0 : linear_cost_us(problem, facts, choice); !fastest || cost < least)
-      fastest = &choice, least = cost;
+    if (const double cost = cost_us(problem, facts, choice); !fastest || cost < least) fastest = &choice, least = cost;
     if (!choice.needs_hopper()) portable = fastest;  // those come first
     if (schedule && !chosen && describe_choice(problem, facts, choice).schedule == *schedule) chosen = &choice;
   }

@@ -14,6 +14,7 @@ LinearChoice choose_linear(const char* op, const LinearProblem& problem, const D
                            const std::optional<std::string>& schedule);
 
 double linear_cost_us(const LinearProblem& problem, const DeviceFacts& facts, const LinearChoice& choice);
+double linear_step_cost_us(const LinearProblem& problem, const DeviceFacts& facts, const LinearChoice& choice);
 double linear_weight_bytes(const LinearProblem& problem);
 
 }  // namespace samebits

@@ -118,6 +118,28 @@ void add_packed_few_rows(std::vector<LinearChoice>& choices, const LinearProblem
   }
 }
 
+// All of x has to fit beside rings of two stages. A little is left for the small kernels in front.
+std::optional<ResidentInt4> resident_int4(const LinearProblem& problem, const DeviceFacts& facts) {
+  constexpr int kRoundRows = 16, kLeftBytes = 6 << 10;
+  const int64_t x_pitch = 2 * problem.inputs + 16;  // padded, against bank conflicts
+  if (problem.format != WeightFormat::kInt4 || problem.rows > kInt4Rows || problem.inputs % kInputChunk != 0 ||
+      problem.rows * x_pitch > facts.shared_bytes) {
+    return {};
+  }
+  ResidentInt4 t{};
+  t.fragments = ceil_div(ceil_div<int>(problem.outputs, kFragment), facts.sm_count);
+  const int team_fragments = ceil_div(t.fragments, kInt4Teams);
+  t.round_fragments = lesser<int>(team_fragments, kRoundRows / problem.rows);
+  t.x_pitch = static_cast<int>(x_pitch);
+  t.least_shared_bytes = static_cast<int>(facts.shared_bytes / 2);
+  const int room = facts.shared_bytes - kLeftBytes - kResidentHeaderBytes - t.other_bytes(problem.rows);
+  const int most_stages = lesser(room / (kInt4Teams * kMaxSlices * kInt4StepBytes), kMaxResidentStages);
+  if (most_stages < 2) return {};
+  t.stages = clamp_to_int(int64_t{team_fragments} * ceil_div(chunks_per_slice(problem.inputs), kInt4StepChunks), 1,
+                          most_stages);
+  return t;
+}
+
 }  // namespace
 
 std::vector<LinearChoice> linear_choices(const LinearProblem& problem, const DeviceFacts& facts) {
@@ -132,12 +154,14 @@ std::vector<LinearChoice> linear_choices(const LinearProblem& problem, const Dev
   const bool is_empty = !problem.rows || !problem.outputs || !problem.inputs;
   if (!device_code(facts).has_wgmma || !problem.aligned || is_empty) return choices;
   if (is_dense && problem.rows <= kFewRows) choices.push_back({LinearKernel::kResident, {}, {}});
+  if (const auto tiling = resident_int4(problem, facts))
+    choices.push_back({LinearKernel::kResidentInt4, {}, {}, *tiling});
   is_dense ? add_wgmma(choices, problem, facts, DenseTileRows()) : add_wgmma(choices, problem, facts, PackedTileRows());
   return choices;
 }
 
 LinearPlan describe_choice(const LinearProblem& problem, const DeviceFacts& facts, const LinearChoice& choice) {
-  constexpr const char* kKernels[] = {"resident", "wgmma", "few_rows", "many_rows", "float32", "cpu"};
+  constexpr const char* kKernels[] = {"resident", "resident_int4", "wgmma", "few_rows", "many_rows", "float32", "cpu"};
   LinearPlan plan;
   plan.schedule = plan.kernel = kKernels[static_cast<int>(choice.kernel)];
   const auto by = [](int first, int second) { return std::to_string(first) + "x" + std::to_string(second); };
@@ -161,6 +185,8 @@ LinearPlan describe_choice(const LinearProblem& problem, const DeviceFacts& fact
   } else if (choice.kernel == LinearKernel::kResident) {
     set_tile(problem.rows <= 8 ? 8 : kFewRows,
              kFragment * resident_fragments(problem.outputs, problem.inputs, facts.sm_count));
+  } else if (choice.kernel == LinearKernel::kResidentInt4) {
+    set_tile(8, kFragment * choice.resident_int4.fragments);
   }
   return plan;
 }

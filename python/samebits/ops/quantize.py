@@ -87,10 +87,10 @@ def _grouped(values: Tensor, size: int) -> Tensor:
     return pad(values, (0, -width % size)).reshape(count, count_of(width, size), size)
 
 
-def _least_scale(reach: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
+def _least_scale(reach: Tensor, steps: float | Tensor, dtype: torch.dtype) -> Tensor:
     """The least value of `dtype` of which so many steps cover `reach`. The nearest could clip much, if subnormal."""
     # A GPU would turn a division by a Python number into a product with its reciprocal.
-    exact = reach.double().abs() / torch.full_like(reach, steps, dtype=torch.float64)
+    exact = reach.double().abs() / (torch.zeros_like(reach, dtype=torch.float64) + steps)
     nearest = exact.float().to(dtype)
     bits = nearest.view(torch.int32 if dtype == torch.float32 else torch.int16)
     return (bits + (nearest.double() < exact)).view(dtype)
@@ -100,11 +100,11 @@ def _to_int4(values: Tensor, group_size: int, has_zero_points: bool, dtype: torc
     groups = _grouped(values, group_size)
     below, above = -groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
     if has_zero_points:
-        scales = _least_scale(above.double() + below.double(), 15, dtype)
-        zeros = nearest_steps(below, scales)
+        zeros = nearest_steps(below, _least_scale(above.double() + below.double(), 15, dtype))
     else:
-        scales = _least_scale(above, 15 - MIDDLE_CODE, dtype).maximum(_least_scale(below, MIDDLE_CODE, dtype))
         zeros = torch.full_like(below, MIDDLE_CODE)
+    # The end codes also serve the half steps beyond them, which makes every step a little finer.
+    scales = _least_scale(above, 15.5 - zeros, dtype).maximum(_least_scale(below, zeros + 0.5, dtype))
     codes = nearest_steps(groups, scales[..., None]).add_(zeros[..., None]).clamp_(0, 15).byte()
     zero_points = zeros.byte().to(dtype) if has_zero_points else None  # by way of integers, which have no -0
     return Unpacked(codes.flatten(1)[:, : values.shape[1]], scales, zero_points, group_size)

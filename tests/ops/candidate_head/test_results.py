@@ -43,6 +43,23 @@ def test_ids_at_awkward_widths(device, form, rows, width, rank):
     integer_head(rows, width, vocab, rank, 20, torch.bfloat16, form).assert_matches_reference()
 
 
+@pytest.mark.parametrize("form", FORMS[1:])
+@pytest.mark.parametrize("rows", [12, 29, 64])
+def test_ids_where_many_rows_find_their_floors_without_a_pilot(cuda, form, rows):
+    head = integer_head(rows, 1296, 150_001, None, 40, torch.bfloat16, form)
+    assert head.plan().buckets[-1].pilot_tiles == 0
+    head.assert_matches_reference()
+
+
+@pytest.mark.parametrize("width", [72, 2120, 8200])
+def test_the_projection_has_linears_bits(cuda, width):
+    head = random_head(20, width, 3001, 48, 256)
+    head.up = head.up[:1].repeat(len(head.up), 1).where(torch.rand(head.up.shape) < 0.98, head.up)
+    projected = Head(samebits.linear(head.hidden, head.down), None, head.up, head.up, 256)
+    for rows in (slice(0, 1), slice(3, 11), slice(0, 20)):
+        assert torch.equal(head.rows(rows).run()[0].sort()[0], projected.rows(rows).run()[0].sort()[0])
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_accuracy_on_random_inputs(device, dtype, form):
     skip_float32_on_gpu(device, dtype)

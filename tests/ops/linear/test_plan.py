@@ -60,6 +60,14 @@ def test_a_decode_step_with_constant_weights_takes_the_resident_kernel():
         assert (plan_linear(rows, *matrix, constant_weight=True, device=HOPPER).kernel == "resident") == (rows <= 16)
 
 
+def test_a_draft_with_constant_int4_weights_takes_its_resident_kernel_if_x_fits():
+    def kernel(rows, inputs):
+        return plan_linear(rows, 4096, inputs, quantize="int4", constant_weight=True, device=HOPPER).kernel
+
+    assert {kernel(1, 4096), kernel(3, 14336), kernel(1, 53248)} == {"resident_int4"}
+    assert "resident_int4" not in {kernel(4, 4096), kernel(1, 4104), kernel(3, 53248)}
+
+
 @pytest.mark.parametrize("facts", [CARDS["A100"], CARDS["L4"], HOPPER], ids=lambda facts: facts.name)
 def test_unaligned_rows_take_the_portable_kernels(facts):
     assert plan_linear(4, 4096, 4096, aligned=False, device=facts).kernel == "few_rows"

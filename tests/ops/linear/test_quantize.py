@@ -215,7 +215,7 @@ def test_the_largest_values(device, dtype):
     assert_same_bits(quantize(weight, "float8").dequantize(), weight)
     assert quantize(weight * 0.9, "int4").dequantize().isfinite().all()
     with pytest.raises(ValueError, match=r"quantize: a code times its scale overflows b?float16"):
-        quantize(weight, "int4", zero_points=False)
+        quantize(weight * weight.new_tensor([0.95, 1]), "int4", zero_points=False)
 
 
 def int4(**changes):

@@ -52,6 +52,17 @@ def test_odd_sizes(device, dtype, scheme):
             assert_as_dense(torch.randn(rows, inputs).to(dtype), weight, torch.randn(outputs).to(dtype))
 
 
+@pytest.mark.parametrize("scheme", SCHEMES[:6], ids=lambda scheme: "-".join(map(str, scheme.values())))
+def test_constant_int4_weights_at_the_few_rows_of_a_draft(cuda, dtype, scheme):
+    """Slices that are empty, end inside a step or start inside a group; blocks of one fragment, and of many rounds."""
+    for outputs, inputs in [(1, 64), (141, 576), (2130, 1344), (4301, 5184), (6500, 4096), (80_001, 448), (70, 28_672)]:
+        weight, bias = quantize(uneven(outputs, inputs, dtype) / 16, **scheme), torch.randn(outputs).to(dtype)
+        x = torch.randn(3, inputs + 8).to(dtype)[:, 8:]
+        want = linear(x, weight.dequantize(), bias)
+        for rows in (1, 2, 3):
+            assert_same_bits(linear(x[:rows], weight, bias, constant_weight=True), want[:rows], f"for {weight}")
+
+
 def assert_every_value_arrives(weight):
     """One-hot rows read each weight back. Their size moves the products into and out of the subnormal range."""
     inputs = weight.shape[1]
@@ -200,7 +211,7 @@ def test_the_specs_calls_force_every_kernel_and_keep_their_names(form):
         for call in calls
         if "schedule" in call.arguments and (form or "") in call.name
     }
-    sizes = [(rows, 8, 8) for rows in range(1, 300, 7)]
+    sizes = [(rows, 8, 64) for rows in range(1, 300, 7)]
     assert forced == {instance(size, name) for size in sizes for name in samebits.linear_schedules(*size, **problem)}
     without_wgmma = spec.calls_for(changed(hopper, shared_bytes=99 << 10), torch.bfloat16)
     assert [call.name for call in without_wgmma] == [call.name for call in calls]

@@ -17,8 +17,8 @@ inline Grid head_grid(int64_t clusters, int cluster_blocks = 1) {
 
 void launch_projection(const Backend& backend, const CandidateHeadParams& p);
 
-// With `pilot`, scores only the sampled tiles and writes their maxima. Instantiated in one file per type.
-template <class T>
+// With `pilot`, scores only the sampled tiles and writes their maxima. Instantiated in one file for each.
+template <class T, bool kWgmma>
 void launch_shortlist(const Backend& backend, const CandidateHeadParams& p, bool pilot);
 
 void launch_rescore(const Backend& backend, const CandidateHeadParams& p);

@@ -14,7 +14,8 @@
 namespace samebits::cuda {
 namespace {
 
-constexpr int kPiecesInFlight = 8;  // for each thread; a prefetch has the rest of the row on its way to L2
+// For each thread. A prefetch has the rest of the row on its way to L2, but no later row: 64 rows' would not fit.
+constexpr int kPiecesInFlight = 8, kBytesInFlight = 16 * kWarp * kPiecesInFlight;
 
 // A thread holds the same 8 columns of both rows, so the wanted sums lie on the diagonal of the tensor core's result.
 template <class T>
@@ -44,11 +45,10 @@ template <class T>
 SAMEBITS_DEVICE void score_winners(const CandidateHeadParams& p, const T* hidden, int rank, RescoreMemory& memory,
                                    Mailbox& logits) {
   const int first = rank + warp_id() * p.launch.cluster_blocks, step = p.launch.cluster_blocks * kHeadWarps;
-  if (const int ahead = first + lane_id() * step; ahead < p.candidates) {
-    prefetch_to_l2(p.lm_head.row(memory.ids[ahead]), p.hidden_size * sizeof(T));
-  }
   for (int slot = first; slot < p.candidates; slot += step) {
     const int id = memory.ids[slot];
+    if (const int rest = p.hidden_size * sizeof(T) - kBytesInFlight; rest > 0 && lane_id() == 0)
+      prefetch_to_l2(p.lm_head.row(id) + kBytesInFlight, rest);
     const float logit = exact_logit(p.lm_head.row<T>(id), hidden, p.hidden_size);
     if (lane_id() == 0) logits.send(memory.logits + slot, logit_key(logit, id), 0, p.launch.cluster_blocks);
   }
@@ -91,6 +91,7 @@ __global__ void __launch_bounds__(kHeadThreads, kRescoreBlocksPerSm)
   const bool staged = p.hidden_size <= RescoreMemory::kStagedColumns;
   const T* hidden = p.hidden.row<T>(row);
 
+  touch_arguments(p, memory.select.bins[0]);
   if (threadIdx.x == 0) {
     memory.opened_count = memory.follower_count = memory.id_count = 0;
     ids.open();

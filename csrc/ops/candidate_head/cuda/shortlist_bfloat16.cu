@@ -2,6 +2,6 @@
 
 namespace samebits::cuda {
 
-template void launch_shortlist<bfloat16>(const Backend&, const CandidateHeadParams&, bool);
+template void launch_shortlist<bfloat16, false>(const Backend&, const CandidateHeadParams&, bool);
 
 }  // namespace samebits::cuda

@@ -37,8 +37,7 @@ class Survivors {
       : p_(p),
         keys_(reinterpret_cast<CandidateKey*>(shared + p.launch.memory.survivors)),
         floors_(reinterpret_cast<CandidateKey*>(shared + p.launch.memory.floors)),
-        least_scores_(reinterpret_cast<float*>(shared + p.launch.memory.least_scores)),
-        overflow_(reinterpret_cast<int*>(shared + p.launch.memory.overflow)),
+        margins_(reinterpret_cast<float*>(shared + p.launch.memory.margins)),
         counts_(reinterpret_cast<int*>(shared + p.launch.memory.counts)),
         bins_(reinterpret_cast<uint32_t*>(shared + p.launch.memory.bins) + warp_id() * kRadixBins) {}
 
@@ -47,38 +46,28 @@ class Survivors {
     const int row = threadIdx.x;
     if (row >= p_.launch.rows) return;
     restart(row, row >= p_.rows ? candidate_key(INFINITY, 0) : p_.launch.pilot_tiles ? p_.floor(row) : kNoCandidate, 0);
-    if (row == 0) *overflow_ = 0;
   }
 
-  // By one warp, whose thread l has a floor for row l, while no other offers. A barrier must follow.
-  SAMEBITS_DEVICE void raise_floors(CandidateKey floor) const {
-    if (const int row = lane_id(); row < p_.rows) restart(row, greater(floors_[row], floor), counts_[row]);
+  // By one warp, whose first four threads have a row's floor each, while no other offers. A barrier must follow.
+  SAMEBITS_DEVICE void raise_floors(int first_row, CandidateKey floor) const {
+    const int row = first_row + lane_id();
+    if (lane_id() < 4 && row < p_.rows) restart(row, greater(floors_[row], floor), counts_[row]);
   }
 
-  // For an even row and the next: a score below this cannot survive. It may be NaN, which nothing is below.
-  SAMEBITS_DEVICE float2 least_scores(int row) const { return *reinterpret_cast<const float2*>(least_scores_ + row); }
-
-  // Whether some warp waits for a compaction. The same for all of the calling warp.
-  SAMEBITS_DEVICE bool overflowed() const {
-    __syncwarp();
-    return __any_sync(kFullMask, lane_id() == 0 && atomicOr(overflow_, 0));
-  }
+  // For an even row and the next: a score cannot survive if its sum with this has the sign bit. A margin is never -0,
+  // and a sum that is NaN has no sign bit.
+  SAMEBITS_DEVICE float2 margins(int row) const { return *reinterpret_cast<const float2*>(margins_ + row); }
 
   // False if the key deserves a place and the buffer is full: offer it again after compact_full_rows().
   SAMEBITS_DEVICE bool offer(int row, CandidateKey key) const {
     if (key < floors_[row]) return true;
     const int slot = atomicAdd(counts_ + row, 1);
-    if (slot < p_.launch.capacity) {
-      keys_[row * p_.launch.capacity + slot] = key;
-    } else {
-      atomicOr(overflow_, 1);
-    }
+    if (slot < p_.launch.capacity) keys_[row * p_.launch.capacity + slot] = key;
     return slot < p_.launch.capacity;
   }
 
   // Between two barriers. Each of the first eight warps takes every eighth row.
   SAMEBITS_DEVICE void compact_full_rows() const {
-    if (threadIdx.x == 0) *overflow_ = 0;
     for (int row = warp_id(); row < p_.rows && warp_id() < kHeadWarps; row += kHeadWarps) {
       if (counts_[row] <= p_.launch.capacity) continue;
       const CandidateKey floor =
@@ -96,45 +85,39 @@ class Survivors {
  private:
   SAMEBITS_DEVICE void restart(int row, CandidateKey floor, int count) const {
     floors_[row] = floor;
-    least_scores_[row] = score_of(floor);
+    margins_[row] = 0.0f - score_of(floor);
     counts_[row] = count;
   }
 
-  // Writes the list, and a copy of its leaders: the best of each thread's two best. The header bounds all the others,
-  // so the merge knows when it must read the whole list.
+  // Writes the list, and a copy of its leaders: the best of each thread's best. The header bounds all the others, so
+  // the merge knows when it must read the whole list.
   SAMEBITS_DEVICE void publish_row(int row, int block) const {
     const CandidateKey* keys = keys_ + row * p_.launch.capacity;
-    const int count = counts_[row], lane = lane_id();
-    CandidateKey leader = lane < count ? keys[lane] : kNoCandidate, best_follower = kNoCandidate;
-    if (count > p_.launch.leaders) {
-      CandidateKey first = kNoCandidate, second = kNoCandidate, third = kNoCandidate;
+    const int count = counts_[row], lane = lane_id(), leaders = p_.launch.leaders;
+    CandidateKey best = lane < count ? keys[lane] : kNoCandidate, best_follower = kNoCandidate;
+    int place = lane;
+    if (count > leaders) {
       CandidateKey* list = p_.list(row, block);
-#pragma unroll 2
-      for (int i = lane; i < count; i += kWarp) {
-        const CandidateKey key = list[i] = keys[i];
-        third = greater(third, lesser(second, key));
-        second = greater(second, lesser(first, key));
-        first = greater(first, key);
-      }
+      if (lane < count) list[lane] = best;
 #pragma unroll 1
-      for (int place = 0; place < p_.launch.leaders; ++place) {
-        const CandidateKey best = warp_best_key(first);
-        if (lane == place) leader = best;
-        if (first == best) {
-          first = second;
-          second = kNoCandidate;
-        }
+      for (int i = lane + kWarp; i < count; i += kWarp) {
+        const CandidateKey key = list[i] = keys[i];
+        best_follower = greater(best_follower, lesser(best, key));
+        best = greater(best, key);
       }
-      best_follower = warp_best_key(greater(first, third));
+      place = 0;
+#pragma unroll 4
+      for (int other = 0; other < lesser(count, kWarp); ++other) place += __shfl_sync(kFullMask, best, other) > best;
+      best_follower = warp_best_key(place < leaders ? best_follower : best);
     }
-    if (lane < p_.launch.leaders) p_.leaders(row, block)[lane] = leader;
+    if (place < leaders) p_.leaders(row, block)[place] = best;
     if (lane == 0) p_.header(row, block) = {best_follower, count};
   }
 
   const CandidateHeadParams& p_;
   CandidateKey *keys_, *floors_;
-  float* least_scores_;
-  int *overflow_, *counts_;
+  float* margins_;
+  int* counts_;
   uint32_t* bins_;
 };
 

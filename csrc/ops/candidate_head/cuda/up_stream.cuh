@@ -2,7 +2,7 @@
 //
 // Each warp streams its own 16 rows through a private ring of stages. If the projected rows stay in shared memory, no
 // warp waits for another, so one's arithmetic hides behind the others' loads. If they are too long for that, their
-// chunks pass through a shared ring, and the warps move in step.
+// chunks pass through a shared ring, and no warp gets more than a step ahead.
 #pragma once
 
 #include "core/cuda/staging.cuh"
@@ -11,9 +11,9 @@
 
 namespace samebits::cuda {
 
-// Offsets in shared memory of one step's operands.
+// Addresses in shared memory of one step's operands.
 struct UpStage {
-  int up, scales, projected;
+  uint32_t up, scales, projected;
 };
 
 // TMA copies move `up` where the device and its layout allow them. The loader cannot change a result.
@@ -30,7 +30,7 @@ SAMEBITS_DEVICE void wait_until_pending(int pending) {
   wait_for_copies<kLeast>();
 }
 
-// Whatever lies past the vocabulary, the rank or the pass's rows is loaded as zeros.
+// Whatever lies past the vocabulary or the rank is loaded as zeros.
 template <UpFormat kFormat, int kRows>
 class UpStream {
  public:
@@ -46,71 +46,84 @@ class UpStream {
         end_(end),
         chunks_(ceil_div(p.rank, UpChunk(kFormat).columns())),
         first_(begin + kWarpTokens * warp_) {
-    if (!by_boxes() || lane_id() != 0) return;
-    for (int stage = 0; stage < stages_; ++stage) landed(stage).init(1);
+    if (!kHasTensorCopies) return;
+    if (lane_id() < stages_) landed(lane_id()).init(1);
+    if (threadIdx.x < kMaxSlots) slots().init_stage(threadIdx.x, 1, blockDim.x);
     fence_async_proxy();
+    __syncwarp();
   }
 
   SAMEBITS_DEVICE int chunks() const { return chunks_; }
-  SAMEBITS_DEVICE bool in_step() const { return !p_.launch.memory.projected_stays; }
 
-  // Asks L2 for the first step's rows. More would only delay the loads of the previous kernel.
+  // Asks L2 for the first step's rows, and halfway through the projection for the second's. More, or sooner, would only
+  // delay that kernel's loads. In int4, memory is not the limit.
   SAMEBITS_DEVICE void prefetch() const {
-    if (by_boxes() && lane_id() == 0 && first_ < end_) prefetch_box(boxes_.map, 0, first_, 0, 0);
+    constexpr int kHalfwayNs = 1000;
+    if (!by_boxes() || first_ >= end_) return;
+    if (elect_one_lane()) prefetch_box(boxes_.map, 0, first_, 0, 0);
+    if (kFormat == UpFormat::kInt4 || !p_.down.data || chunks_ == 1) return;
+    __nanosleep(kHalfwayNs);
+    if (elect_one_lane()) prefetch_box(boxes_.map, kUpChunkBytes, first_, 0, 0);
   }
 
-  // Starts to fill the ring. A barrier must follow, after which projected rows that stay have arrived.
+  // By the whole block. Starts to fill the ring, and returns once projected rows that stay have arrived.
   SAMEBITS_DEVICE void start() {
+    if (!in_step()) load_projected({}, 0, chunks_);
 #pragma unroll 1
-    for (int chunk = 0; chunk < chunks_ && !in_step(); ++chunk) load_projected(chunk, chunk);
-#pragma unroll 1
-    for (int stage = 0; stage < stages_; ++stage) load_next(stage, stage);
-    wait_until_pending(stages_ - 1);
+    for (int stage = 0; stage < stages_; ++stage) load_next(stage, {stage});
+    if (!kHasTensorCopies) wait_until_pending(stages_ - 1);
+    __syncthreads();
+    if (kHasTensorCopies && !in_step()) slots().filled[0].wait(0);
   }
 
   // Waits for the next step, which is chunk `chunk` of its tile. `live` is whether the warp has rows in that tile.
   SAMEBITS_DEVICE UpStage acquire(int chunk, bool live) const {
-    if (kFormat == UpFormat::kInt4 || in_step() || !by_boxes()) {
-      wait_until_pending(stages_ - 1);
-      in_step() ? __syncthreads() : __syncwarp();
-    }
+    if (kFormat == UpFormat::kInt4 || !by_boxes()) wait_until_pending(stages_ - 1);
+    in_step() && !kHasTensorCopies ? __syncthreads() : __syncwarp();
+    if (in_step() && kHasTensorCopies) slots().wait_until_filled(slot_);
     if (by_boxes() && live) landed(cursor_.stage).wait(cursor_.parity);
-    return {up_offset(cursor_.stage), scales_offset(cursor_.stage), slot_offset(in_step() ? slot_ : chunk)};
+    const uint32_t base = shared_address(shared_);
+    return {base + up_offset(cursor_.stage), base + scales_offset(cursor_.stage),
+            base + slot_offset(in_step() ? slot_.stage : chunk)};
   }
 
   // Refills this step's stage. Other warps may still read its slot, so the shared ring has one more, and the slot
   // refilled is that of the step before.
   SAMEBITS_DEVICE void release() {
     __syncwarp();
-    load_next(cursor_.stage, slot_ == 0 ? stages_ : slot_ - 1);
+    if (kHasTensorCopies) slots().emptied[slot_.stage].arrive_if(in_step());
+    load_next(cursor_.stage,
+              slot_.stage == 0 ? RingCursor{stages_, slot_.parity} : RingCursor{slot_.stage - 1, slot_.parity ^ 1});
     cursor_.advance(stages_);
-    slot_ = slot_ == stages_ ? 0 : slot_ + 1;
+    slot_.advance(stages_ + 1);
   }
 
  private:
+  SAMEBITS_DEVICE bool in_step() const { return !p_.launch.memory.projected_stays; }
   SAMEBITS_DEVICE bool by_boxes() const { return kHasTensorCopies && boxes_.usable; }
   SAMEBITS_DEVICE int own(int stage) const { return warp_ * stages_ + stage; }
-  SAMEBITS_DEVICE MBarrier& landed(int stage) const {
-    return reinterpret_cast<MBarrier*>(shared_ + p_.launch.memory.barriers)[own(stage)];
+  SAMEBITS_DEVICE RingBarriers<kMaxSlots>& slots() const {
+    return *reinterpret_cast<RingBarriers<kMaxSlots>*>(shared_ + p_.launch.memory.barriers);
   }
+  SAMEBITS_DEVICE MBarrier& landed(int stage) const { return reinterpret_cast<MBarrier*>(&slots() + 1)[own(stage)]; }
   SAMEBITS_DEVICE int up_offset(int stage) const { return p_.launch.memory.stages + own(stage) * kUpStageBytes; }
   SAMEBITS_DEVICE int scales_offset(int stage) const {
     return p_.launch.memory.scales + own(stage) * UpChunk(kFormat).scale_bytes();
   }
-  SAMEBITS_DEVICE static int slot_offset(int slot) { return slot * kRows * UpChunk(kFormat).projected_pitch(); }
+  SAMEBITS_DEVICE static int slot_offset(int slot) { return slot * UpChunk(kFormat).projected_bytes(kRows); }
 
-  SAMEBITS_DEVICE void load_next(int stage, int slot) {
-    if (in_step() && first_ - kWarpTokens * warp_ < end_) load_projected(slot, chunk_);
+  SAMEBITS_DEVICE void load_next(int stage, RingCursor slot) {
     if (first_ < end_) {
       if constexpr (kFormat == UpFormat::kInt4) load_scales(shared_address(shared_) + scales_offset(stage));
       const uint32_t target = shared_address(shared_) + up_offset(stage);
       if (!by_boxes()) {
         load_pieces(target);
-      } else if (lane_id() == 0) {
+      } else if (elect_one_lane()) {
         arrive_expecting(landed(stage), kUpStageBytes);
         copy_box(target, landed(stage), policy_, boxes_.map, chunk_ * kUpChunkBytes, first_, 0, 0);
       }
     }
+    if (in_step() && first_ - kWarpTokens * warp_ < end_) load_projected(slot, chunk_, 1);
     commit_copies();
     if (++chunk_ == chunks_) {
       chunk_ = 0;
@@ -139,25 +152,29 @@ class UpStream {
     }
   }
 
-  // As [row][group], a scale and an offset in each word.
+  // As [row][group], a scale and an offset in each word. A thread copies one group of rows g and g + 8.
   SAMEBITS_DEVICE void load_scales(uint32_t target) const {
     constexpr int kGroups = UpChunk(UpFormat::kInt4).groups();
-    const int group = chunk_ * kGroups + lane_id() % kGroups;
-#pragma unroll
-    for (int i = 0; i < kWarpTokens * kGroups; i += kWarp) {
-      const int word = i + lane_id(), id = first_ + word / kGroups;
-      copy_async<4>(target + 4 * word, p_.up_scale.row(id) + 4 * group, id >= end_ || group * kInt4Group >= p_.rank);
-    }
+    const int group = chunk_ * kGroups + lane_id() % kGroups, id = first_ + lane_id() / kGroups;
+    const int rows = group * kInt4Group < p_.rank ? end_ - id : 0;
+    const char* const source = p_.up_scale.row(id) + 4 * group;
+    copy_async<4>(target + 4 * lane_id(), source, rows <= 0);
+    copy_async<4>(target + 4 * (kWarp + lane_id()), source + 8 * p_.up_scale.stride, rows <= 8);
   }
 
-  SAMEBITS_DEVICE void load_projected(int slot, int chunk) const {
-    constexpr UpChunk kChunk(kFormat);
-    constexpr int kPieces = kChunk.columns() / 8;
-    const int piece = threadIdx.x % kPieces, offset = (chunk * kPieces + piece) * 16;
-#pragma unroll 1
-    for (int row = threadIdx.x / kPieces; row < kRows; row += blockDim.x / kPieces) {
-      copy_async<16>(shared_address(shared_) + slot_offset(slot) + row * kChunk.projected_pitch() + piece * 16,
-                     p_.projected.row(row) + offset, row >= p_.rows || offset >= 2 * p_.rank);
+  // `chunks` of them, into as many slots.
+  SAMEBITS_DEVICE void load_projected(RingCursor slot, int chunk, int chunks) const {
+    constexpr int kBytes = UpChunk(kFormat).projected_bytes(kRows);
+    const char* const source = p_.arranged() + chunk * kBytes;
+    const uint32_t target = shared_address(shared_) + slot_offset(slot.stage);
+    if constexpr (!kHasTensorCopies) {
+#pragma unroll 2
+      for (int byte = 16 * threadIdx.x; byte < chunks * kBytes; byte += 16 * blockDim.x)
+        copy_async<16>(target + byte, source + byte);
+    } else if (warp_ == 0 && elect_one_lane()) {
+      slots().wait_until_empty(slot);
+      arrive_expecting(slots().filled[slot.stage], chunks * kBytes);
+      copy_bytes(target, slots().filled[slot.stage], read_policy(false), source, chunks * kBytes);
     }
   }
 
@@ -168,7 +185,7 @@ class UpStream {
   const int stages_, warp_, end_, chunks_;
   int first_, chunk_ = 0;  // what this warp loads next: its first row, and the chunk
   RingCursor cursor_;      // what it reads next in its own ring
-  int slot_ = 0;           // and in the shared one
+  RingCursor slot_;        // and in the shared one
 };
 
 }  // namespace samebits::cuda

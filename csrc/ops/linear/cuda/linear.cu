@@ -6,7 +6,7 @@ namespace samebits::cuda {
 void launch(const Backend& backend, const LinearParams& p) {
   if (p.kernel == LinearKernel::kFloat32) return launch_float32(backend, p);
   if (p.needs_hopper()) {
-    bool launched = false;
+    bool launched = p.kernel == LinearKernel::kResidentInt4 && launch_resident_int4(backend, p);
     if (p.kernel == LinearKernel::kWgmma)
       with_weight_type(p, [&](auto, auto format) { launched = launch_wgmma<format()>(backend, p); });
     if (launched || launch_resident(backend, p)) return;

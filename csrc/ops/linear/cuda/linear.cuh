@@ -28,8 +28,9 @@ void with_weight_type(const LinearParams& p, Body body) {
 void launch_few_rows(const Backend& backend, const LinearParams& p);
 void launch_many_rows(const Backend& backend, const LinearParams& p);
 void launch_float32(const Backend& backend, const LinearParams& p);
-// These two return false, with nothing launched, for a layout that TMA copies cannot read.
+// These return false, with nothing launched, for a layout that TMA copies cannot read.
 bool launch_resident(const Backend& backend, const LinearParams& p);
+bool launch_resident_int4(const Backend& backend, const LinearParams& p);
 template <WeightFormat kFormat>
 bool launch_wgmma(const Backend& backend, const LinearParams& p);
 

@@ -12,28 +12,28 @@ namespace samebits::cuda {
 namespace {
 
 constexpr int kComputeThreads = kMaxSlices * kWarp, kThreads = kComputeThreads + kWarp;
-constexpr int kMaxStages = 6, kXStages = 2;
+constexpr int kBoxBytes = kFragment * kChunkBytes, kStepBytes = kStepChunks * kBoxBytes, kXStages = 2;
 constexpr int kSharedBytes = 226 * 1024;
 
 struct Split {
   int block_fragments, pass_fragments, stages;
 };
 
-// The rings of weights follow this struct, and then those of x.
-struct alignas(1024) Header {
-  MBarrier filled[kMaxSlices][kMaxStages];
-  MBarrier turn;  // the last warp waits for earlier kernels and then arrives, since that wait cannot be polled
-  uint32_t sink;
+using Header = RingHeader<kMaxSlices>;  // the rings of weights follow it, and then those of x
 
-  SAMEBITS_DEVICE void init() {
-    // A warp sets up one barrier at a time, whichever of its threads ask, so each takes its own.
-    if (const int slice = uniform_warp_id(); slice < kMaxSlices && elect_one_lane()) {
-#pragma unroll
-      for (MBarrier& barrier : filled[slice]) barrier.init(1);
-    }
-    if (threadIdx.x == kComputeThreads) turn.init(1);
-    fence_async_proxy();
-    __syncthreads();
+struct DenseSteps {
+  static constexpr int kChunks = kStepChunks, kBytes = kStepBytes;
+  const CUtensorMap& map;
+
+  SAMEBITS_DEVICE void prefetch(int fragment, int chunk, int chunks_left) const {
+    prefetch_box(map, chunk * kInputChunk, fragment * kFragment);
+    if (chunks_left > 1) prefetch_box(map, (chunk + 1) * kInputChunk, fragment * kFragment);
+  }
+  SAMEBITS_DEVICE void copy(uint32_t target, MBarrier& filled, int fragment, int chunk, int chunks_left) const {
+    const int input = chunk * kInputChunk, output = fragment * kFragment;
+    arrive_expecting(filled, chunks_left > 1 ? kStepBytes : kBoxBytes);
+    copy_box(target, filled, read_policy(true), map, input, output);
+    if (chunks_left > 1) copy_box(target + kBoxBytes, filled, read_policy(true), map, input + kInputChunk, output);
   }
 };
 
@@ -121,7 +121,8 @@ __global__ void __launch_bounds__(kThreads, kRowFragments == 1 ? 2 : 1)
   const WeightShare share{first, lesser(first + split.block_fragments, ceil_div(p.outputs, kFragment)),
                           slice * slice_chunks, lesser((slice + 1) * slice_chunks, ceil_div(p.inputs, kInputChunk)),
                           split.pass_fragments};
-  WeightRing weights(map, share, header.filled[slice], shared_address(&header + 1) + slice * ring_bytes, split.stages);
+  WeightRing weights(DenseSteps{map}, share, header.filled[slice], shared_address(&header + 1) + slice * ring_bytes,
+                     split.stages);
   if (!p.constant_weight) {
     weights.prefetch(2);
     wait_for_earlier_kernels();
@@ -175,7 +176,7 @@ __global__ void __launch_bounds__(kThreads, kRowFragments == 1 ? 2 : 1)
 Split split_for(const LinearParams& p, int sm_count, int ring_room) {
   const int each = resident_fragments(p.outputs, p.inputs, sm_count);
   const int steps = ceil_div(chunks_per_slice(p.inputs), kStepChunks);
-  const int most_stages = lesser(ring_room / (kMaxSlices * kStepBytes), each > 1 ? kMaxStages : 4);
+  const int most_stages = lesser(ring_room / (kMaxSlices * kStepBytes), each > 1 ? kMaxResidentStages : 4);
   return {each, ceil_div(each, ceil_div(each, +kPassFragments)), clamp_to_int(int64_t{each} * steps, 1, most_stages)};
 }
 

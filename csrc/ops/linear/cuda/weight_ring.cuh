@@ -1,6 +1,6 @@
-// A warp's stream of weights in linear's resident kernel: TMA copies into a ring of its own.
+// A warp's stream of weights in linear's resident kernels: TMA copies into a ring of its own.
 //
-// A step is two chunks of one fragment of 16 outputs. The fragments go in passes, and a pass goes along the warp's
+// A step is a few chunks of one fragment of 16 outputs. The fragments go in passes, and a pass goes along the warp's
 // slice of the input axis, with a step for each of its fragments at every stop.
 #pragma once
 
@@ -9,7 +9,24 @@
 
 namespace samebits::cuda {
 
-inline constexpr int kBoxBytes = kFragment * kChunkBytes, kStepBytes = kStepChunks * kBoxBytes;
+// The start of a block's shared memory. kWarps warps have rings, which follow it.
+template <int kWarps>
+struct alignas(kResidentHeaderBytes) RingHeader {
+  MBarrier filled[kWarps][kMaxResidentStages];
+  MBarrier turn;  // the next warp waits for earlier kernels and then ends it, since that wait cannot be polled
+  uint32_t sink;
+
+  SAMEBITS_DEVICE void init() {
+    // A warp sets up one barrier at a time, whichever of its threads ask, so each takes its own.
+    if (const int warp = uniform_warp_id(); warp < kWarps && elect_one_lane()) {
+#pragma unroll
+      for (MBarrier& barrier : filled[warp]) barrier.init(1);
+    }
+    if (threadIdx.x == kWarps * kWarp) turn.init(1);
+    fence_async_proxy();
+    __syncthreads();
+  }
+};
 
 // A warp's part of the matrix: fragments from `first` up to `end`, and chunks likewise.
 struct WeightShare {
@@ -27,29 +44,29 @@ struct StepCursor {
         fragment(pass_first) {}
 
   SAMEBITS_DEVICE bool has_ended(const WeightShare& share) const { return pass_first >= share.end; }
-  SAMEBITS_DEVICE void advance(const WeightShare& share) {
+  SAMEBITS_DEVICE void advance(const WeightShare& share, int step_chunks) {
     if (++fragment < share.pass_end(pass_first)) return;
-    chunk += kStepChunks;
+    chunk += step_chunks;
     if (chunk >= share.end_chunk) chunk = share.first_chunk, pass_first = fragment;
     fragment = pass_first;
   }
 };
 
+// Steps has kChunks and kBytes. Its prefetch() and copy() take a step's fragment, its first chunk and how many chunks
+// the slice has left, and one thread calls them.
+template <class Steps>
 class WeightRing {
  public:
   // `filled` has a fresh barrier for each stage, which takes one arrival.
-  SAMEBITS_DEVICE WeightRing(const CUtensorMap& map, const WeightShare& share, MBarrier* filled, uint32_t memory,
-                             int stages)
-      : map_(map), share_(share), filled_(filled), memory_(memory), stages_(stages), next_(share) {}
+  SAMEBITS_DEVICE WeightRing(Steps steps, const WeightShare& share, MBarrier* filled, uint32_t memory, int stages)
+      : steps_(steps), share_(share), filled_(filled), memory_(memory), stages_(stages), next_(share) {}
 
   // Asks L2 for the first steps. It is only a hint, so the weights may still change.
   SAMEBITS_DEVICE void prefetch(int steps) const {
     StepCursor step = next_;
 #pragma unroll 1
-    for (int i = 0; i < steps && !step.has_ended(share_); ++i, step.advance(share_)) {
-      if (!elect_one_lane()) continue;
-      for (int chunk = step.chunk; chunk < lesser(step.chunk + kStepChunks, share_.end_chunk); ++chunk)
-        prefetch_box(map_, chunk * kInputChunk, step.fragment * kFragment);
+    for (int i = 0; i < steps && !step.has_ended(share_); ++i, step.advance(share_, Steps::kChunks)) {
+      if (elect_one_lane()) steps_.prefetch(step.fragment, step.chunk, share_.end_chunk - step.chunk);
     }
   }
 
@@ -67,7 +84,7 @@ class WeightRing {
   // The address of the next step's weights, which stay there until release().
   SAMEBITS_DEVICE uint32_t acquire() const {
     filled_[at_.stage].wait(at_.parity);
-    return memory_ + at_.stage * kStepBytes;
+    return memory_ + at_.stage * Steps::kBytes;
   }
   SAMEBITS_DEVICE void release() {
     __syncwarp();
@@ -77,18 +94,14 @@ class WeightRing {
 
  private:
   SAMEBITS_DEVICE void load(int stage) {
-    const bool both = next_.chunk + 1 < share_.end_chunk;
-    const uint32_t target = memory_ + stage * kStepBytes;
-    const int input = next_.chunk * kInputChunk, output = next_.fragment * kFragment;
     if (elect_one_lane()) {
-      arrive_expecting(filled_[stage], both ? kStepBytes : kBoxBytes);
-      copy_box(target, filled_[stage], read_policy(true), map_, input, output);
-      if (both) copy_box(target + kBoxBytes, filled_[stage], read_policy(true), map_, input + kInputChunk, output);
+      steps_.copy(memory_ + stage * Steps::kBytes, filled_[stage], next_.fragment, next_.chunk,
+                  share_.end_chunk - next_.chunk);
     }
-    next_.advance(share_);
+    next_.advance(share_, Steps::kChunks);
   }
 
-  const CUtensorMap& map_;
+  Steps steps_;
   WeightShare share_;
   MBarrier* filled_;
   uint32_t memory_;

@@ -83,9 +83,13 @@ def _calls(inputs: Inputs, facts: DeviceFacts) -> Iterator[Call]:
         return
     for form in (None, "int8", "int4"):
         yield from (call(rows, 520, 301, 80, 20, form) for rows in (3, 12, 20, 35))  # each bucket of rows
+        if facts.sm:  # slabs that are long enough for wgmma
+            yield from (call(rows, 32, 17_500, 16, 4, form) for rows in (20, 35))
         yield call(7, 1104, 1003, 80, 37, form, exact=False)
     yield call(3, 16, 17_500, None, 20)  # a pilot, and no projection
     yield call(66, 24, 17_500, 16, 4, "int8")  # a pilot, and two passes
+    if facts.sm:
+        yield call(35, 1040, 17_500, None, 4, "int8")  # the projected rows pass through a ring
     one_row = call(3, 96, 301, 80, 256)
     one_row.arguments["up"] = one_row.arguments["up"][:1].expand(301, -1)  # which TMA cannot read
     yield one_row

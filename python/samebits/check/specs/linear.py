@@ -205,6 +205,9 @@ def _quantized_calls(inputs: Inputs, facts: DeviceFacts) -> Iterator[Call]:
             yield call(150, 141, 1096, scheme=next(schemes), kernel="many_rows", height=128)
             yield call(20, 25401, 72, scheme=next(schemes), kernel="wgmma")  # a block takes several tiles
             yield from _wgmma_calls(inputs, facts, form)
+            if form == "int4":  # the last has several rounds, and a ring that wraps
+                for rows, outputs, width in ((1, 141, 2112), (2, 4301, 320), (1, 41, 64), (3, 25401, 192)):
+                    yield call(rows, outputs, width, scheme=next(schemes), kernel="resident_int4")
 
 
 def _limits(inputs: Inputs) -> Iterator[Limit]:

@@ -6,9 +6,9 @@ from collections import Counter, deque
 import pytest
 
 from samebits.decoder.adapt import Chooser, Draft, Experience, Outcome, options_for
+from samebits.decoder.draws import round_ops
 from samebits.decoder.repeats import Repeats
 from samebits.decoder.scheduler import Job
-from samebits.decoder.state import round_ops
 from support import ints
 
 # The cost of a drafter's pass and of each row, the rows that are free, what the chooser assumes, and its lag.

@@ -12,7 +12,8 @@ import torch
 
 import samebits
 from samebits import Decoder, GenerationError
-from samebits.decoder import workspaces
+from samebits.decoder import rounds, workspaces
+from samebits.decoder.balance import even_schedule
 from samebits.decoder.rounds import Rounds
 from support import NAN, assert_same_bits, ints
 from tiny_models import CONTEXT, VOCAB, random_ids, sentencepiece_tokenizer, tiny_model
@@ -29,6 +30,17 @@ def plans(monkeypatch):
     seen, start = [], Rounds.start
     monkeypatch.setattr(Rounds, "start", lambda self, plan, *more: seen.append(plan) or start(self, plan, *more))
     return seen
+
+
+def test_many_even_texts_are_sorted_and_keep_their_bits(device, monkeypatch, plans):
+    monkeypatch.setattr(rounds, "even_schedule", lambda plan, kv_heads, _: even_schedule(plan, kv_heads, sm_count=2))
+    decoder, prompts = Decoder.from_transformers(tiny_model(), device), [random_ids(n) for n in (30, 3, 17, 9, 22)]
+    options = {"temperature": 1.0, "eos_token_ids": []}
+    together = decoder.generate(prompts, 6, **options)
+    assert [job.index for job in plans[1].jobs] == [1, 3, 2, 4, 0]
+    for prompt, got in zip(prompts, together, strict=True):
+        [want] = decoder.generate([prompt], 6, **options)
+        assert (got.tokens, got.logprobs) == (want.tokens, want.logprobs)
 
 
 def drawn_settings(rng):

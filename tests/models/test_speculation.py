@@ -11,10 +11,11 @@ import torch
 import samebits
 from samebits import CandidateHead, Decoder
 from samebits.decoder import capture
+from samebits.decoder.draws import round_ops
 from samebits.decoder.requests import Task
 from samebits.decoder.scheduler import Plan
 from samebits.decoder.settings import Settings
-from samebits.decoder.state import DeviceState, Model, round_ops
+from samebits.decoder.state import DeviceState, Model
 from samebits.models.seeds import sampling_key
 from support import NAN, assert_same_bits, ints
 from tiny_models import VOCAB, factors_of, random_ids, sentencepiece_tokenizer, tiny_model, trace
@@ -260,7 +261,11 @@ def test_bad_drafts():
     target = decoder({"a": 0, "b": 1})
     for options, error, message in (
         ({"draft": decoder({"a": 1, "b": 0})}, ValueError, "gives the ids other meanings: 0 is 'b' there and 'a' here"),
-        ({"draft": decoder(hidden_size=48), "draft_head": head_of(target)}, ValueError, "made from draft.lm_head"),
+        (
+            {"draft": decoder(hidden_size=48), "draft_head": head_of(target)},
+            ValueError,
+            "made from the drafting model's",
+        ),
         ({"draft": target, "draft_head": "file"}, TypeError, "draft_head needs to be a CandidateHead, got str"),
         ({"draft": proposing([VOCAB])}, ValueError, "proposed the id 97, outside the vocabulary of 97"),
         ({"draft": proposing(None)}, TypeError, "a flat list of token ids, got None"),

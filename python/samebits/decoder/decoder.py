@@ -320,6 +320,9 @@ class Decoder:
         self, draft: object, draft_tokens: int, draft_head: "CandidateHead | None", draft_tree: bool, adapt: bool
     ) -> Work:
         require_count("draft_tokens", draft_tokens, 0)
+        for name, switch in (("draft_tree", draft_tree), ("adapt", adapt)):
+            if not isinstance(switch, bool):
+                raise TypeError(f"{name} needs to be True or False, got {switch!r}")
         return Work(self._draft_source(draft, draft_head), draft_tokens, draft_tree, adapt)
 
     def _draft_source(self, draft: object, head: "CandidateHead | None") -> DraftSource:
@@ -338,7 +341,8 @@ class Decoder:
         if draft is None or isinstance(draft, Drafter):
             return draft
         if not isinstance(draft, str) or draft != "ngram":
-            raise ValueError(f"draft needs to be None, 'ngram', 'self', a Decoder or a Drafter, got {draft!r}")
+            got = repr(draft) if isinstance(draft, str) else type(draft).__name__
+            raise ValueError(f"draft needs to be None, 'ngram', 'self', a Decoder or a Drafter, got {got}")
         return "ngram"
 
 

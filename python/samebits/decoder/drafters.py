@@ -70,7 +70,9 @@ def checked_shortlist(head: Any, lm_head: Tensor) -> Shortlist:
         raise TypeError(f"draft_head needs to be a CandidateHead, got {type(head).__name__}")
     needed, got = (f"{list(m.shape)}, {dtype_name(m.dtype)}, {m.device}" for m in (lm_head, head.lm_head))
     if needed != got:
-        raise ValueError(f"draft_head needs to be made from draft.lm_head ({needed}), got one for another ({got})")
+        raise ValueError(
+            f"draft_head needs to be made from the drafting model's lm_head ({needed}), got one for another ({got})"
+        )
     return Shortlist(head.down, head.up, head.lm_head, head.up_scale, head.num_candidates)
 
 

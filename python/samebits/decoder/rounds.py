@@ -8,15 +8,19 @@ import torch
 from torch import Tensor
 
 from samebits.decoder.adapt import Draft, Experience, Outcome
+from samebits.decoder.balance import even_schedule
 from samebits.decoder.capture import Arena
 from samebits.decoder.drafters import DraftModel, ModelDrafter
+from samebits.decoder.draws import round_ops
 from samebits.decoder.graphs import Download, Graphs, Stopwatch, is_queued, padded_rows, power_of_two
 from samebits.decoder.pages import PAGE_SIZE
 from samebits.decoder.requests import Rows, Task
 from samebits.decoder.scheduler import UNKNOWN, Plan, Room
-from samebits.decoder.state import DeviceState, Model, round_ops
+from samebits.decoder.state import DeviceState, Model
 from samebits.models.transformer import Transformer
+from samebits.ops.attention import Schedule
 from samebits.ops.cache import kv_accept
+from samebits.ops.device import device_facts
 from samebits.ops.sampling import log_probs, top_tokens
 
 
@@ -49,6 +53,7 @@ class Shape(NamedTuple):
     logit_rows: int
     draft: Draft
     has_chunks: bool
+    schedule: Schedule | None = None
 
     def report_sizes(self) -> list[int]:
         """Logit offsets and accepted counts; then ids and log-probabilities, of the picks and of the top tokens."""
@@ -114,6 +119,7 @@ class Rounds:
         self._report = self._cache.new_zeros(sum(largest.report_sizes()), dtype=torch.int32)
         modes = {model.linear_mode, model.linear_mode if draft is None else draft.model.linear_mode}
         self._graphs = Graphs(self.device, arena, warms_up=modes != {"fixed"})
+        self._sm_count = device_facts(self.device).sm_count if is_queued(self.device) else 0
         self.experience: defaultdict[Steps, Experience] = defaultdict(Experience)
 
     def start(
@@ -138,7 +144,8 @@ class Rounds:
         elif is_queued(self.device):  # three counts vary here, so the two that cost little are padded further
             entries = min(power_of_two(entries), room.places)
             logit_rows = min(power_of_two(logit_rows), room.logit_rows)
-        return Shape(steps, entries, rows, logit_rows, draft, plan.has_chunks)
+        schedule = even_schedule(plan, self.model.config.kv_heads, self._sm_count)
+        return Shape(steps, entries, rows, logit_rows, draft, plan.has_chunks, schedule)
 
     def _run(self, shape: Shape) -> None:
         state, steps, draft, sizes = self._state, shape.steps, shape.draft, shape.report_sizes()
@@ -152,7 +159,9 @@ class Rounds:
         leaves = draft.length * draft.tree
         inputs, draws = state.pack(Model.TARGET, drafts, leaves, shape.rows, shape.logit_rows, offsets)
         if not shape.has_chunks:
-            inputs = inputs._replace(wanted=None, row_offsets=inputs.row_offsets if draft.length else None)
+            inputs = inputs._replace(
+                wanted=None, row_offsets=inputs.row_offsets if draft.length else None, schedule=shape.schedule
+            )
         hidden = self.model.forward(inputs, self._cache)
         rows = len(hidden)
         logits, picks = self.model.head(hidden, self._logits[:rows]), picks[:rows]

@@ -14,7 +14,7 @@ BIN := .venv/bin
 NATIVE := $(shell find csrc -type f)
 FORMATTED := $(NATIVE) $(wildcard examples/cpp/*.cpp)
 
-.PHONY: build demo test quick cpp-example install-matrix sanitize sanitize-gpu lint format clean
+.PHONY: build vllm demo test quick cpp-example install-matrix sanitize sanitize-gpu lint format clean
 
 $(BIN)/.tools:
 	$(PYTHON) -m venv .venv
@@ -27,6 +27,11 @@ $(BIN)/.installed: $(BIN)/.tools $(NATIVE) CMakeLists.txt $(wildcard cmake/*) se
 	touch $@
 
 build: $(BIN)/.installed
+
+# Enough of vLLM for the plugin's tests, beside the torch that is there. Its own requirements would replace that.
+vllm: build
+	$(BIN)/pip install --quiet -r tests/vllm_plugin/requirements.txt '$(TORCH)'
+	$(BIN)/pip install --quiet --no-deps --no-compile vllm==0.36.0 xgrammar==0.2.9
 
 demo: build
 	$(BIN)/samebits generate HuggingFaceTB/SmolLM2-135M-Instruct "Correct the grammar: There is eight planets in the solar system: Mercury, Venus, Earth, Mars, Jupiter, Saturn, Uranus and Neptune." --draft ngram --check

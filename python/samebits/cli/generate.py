@@ -57,6 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--input", metavar="FILE", help='on each line {"prompt": ...} or {"messages": ...}, and settings'
     )
     files.add_argument("--output", metavar="FILE", help="the run file; if it is unfinished, the run goes on in it")
+    files.add_argument(
+        "--server", metavar="URL", help="ask a vLLM server for the results, so that they can be verified"
+    )
     for name, options in _FILE_SETTINGS.items():
         files.add_argument(_flag(name), **options)
 
@@ -68,6 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     drafts.add_argument("--draft-head", metavar="FILE", help="the draft model's factors, from `samebits factorize`")
     drafts.add_argument("--no-adapt", action="store_true", help="always ask for all of --draft-tokens")
+    drafts.add_argument("--no-tree", action="store_true", help="leave out a drafting model's second guesses")
     drafts.add_argument("--draft-tokens", type=positive, default=4, metavar="N", help="default: %(default)s")
 
     loading = parser.add_argument_group("the model")
@@ -82,10 +86,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _check_flags(arguments: argparse.Namespace) -> None:
     if arguments.draft_head is not None and arguments.draft in (None, "ngram"):
         raise ValueError("--draft-head needs --draft MODEL or --draft self")
+    if arguments.draft is None and (arguments.no_adapt or arguments.no_tree):
+        raise ValueError(f"{'--no-adapt' if arguments.no_adapt else '--no-tree'} needs --draft")
+    if arguments.server is not None and (arguments.draft or arguments.quantize):
+        raise ValueError("--server takes neither --draft nor --quantize: the server runs the model")
     if (arguments.prompt is None) == (arguments.input is None):
         raise ValueError("it needs either a prompt, or --input and --output")
     if arguments.input is None:
-        if given := [name for name in ("output", *_FILE_SETTINGS) if getattr(arguments, name) is not None]:
+        if given := [name for name in ("output", "server", *_FILE_SETTINGS) if getattr(arguments, name) is not None]:
             raise ValueError(f"{_flag(given[0])} needs --input")
     elif arguments.output is None:
         raise ValueError("--input needs --output")
@@ -101,11 +109,14 @@ def _load(arguments: argparse.Namespace) -> tuple[Decoder, dict[str, Any]]:
     )
     draft, head = arguments.draft, None
     if draft not in (None, "ngram", "self"):
-        draft = Decoder.from_pretrained(draft, target.device, arguments.dtype, quantize=arguments.quantize)
+        try:
+            draft = Decoder.from_pretrained(draft, target.device, arguments.dtype, quantize=arguments.quantize)
+        except OSError as error:
+            raise OSError(f"--draft needs ngram, self or a model: {error}") from error
     if arguments.draft_head is not None:
         head = CandidateHead.from_file(arguments.draft_head, (target if draft == "self" else draft).lm_head, max_rows=1)
     drafting = {"draft": draft, "draft_tokens": arguments.draft_tokens, "draft_head": head}
-    return target, drafting | {"draft_tree": True, "adapt": not arguments.no_adapt}
+    return target, drafting | {"draft_tree": not arguments.no_tree, "adapt": not arguments.no_adapt}
 
 
 def run(arguments: argparse.Namespace) -> int:

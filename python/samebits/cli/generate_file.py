@@ -14,6 +14,7 @@ from samebits.decoder.requests import Request
 from samebits.decoder.runs.format import Header, Question, input_digest
 from samebits.decoder.runs.origin import arithmetic_of, digests_of
 from samebits.decoder.runs.prompts import questions_of, read_prompts
+from samebits.decoder.runs.server import Server
 from samebits.decoder.runs.writer import RunWriter
 from samebits.decoder.stops import Pieces
 from samebits.models.config import ModelConfig
@@ -47,7 +48,8 @@ def run(
         )  # fmt: skip
         missing = writer.missing(header, questions)
         earlier, tokens, passes, start = len(writer), 0, 0, time.perf_counter()
-        with _stream(decoder, missing, drafting) as stream:
+        server = None if arguments.server is None else Server(arguments.server, decoder.tokenizer)
+        with _stream(decoder, missing, drafting) if server is None else server.results(missing) as stream:
             writer.begin(header)
             try:
                 with progress_bar(len(questions), earlier) as bar:
@@ -67,7 +69,7 @@ def run(
 
     kept = f", {earlier} of them from before" if earlier else ""
     print(printable(f"{arguments.output} holds all {len(questions)} results{kept}", sys.stdout))
-    if missing:
+    if missing and server is None:
         print(describe_speed(tokens, passes, seconds, decoder, arguments.quantize))
     if writer.failed:
         print(f'{writer.failed} of them FAILED: they have the stop reason "error", and say why')

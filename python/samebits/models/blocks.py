@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from samebits.models.config import ModelConfig
-from samebits.ops.attention import attention
+from samebits.ops.attention import Schedule, attention
 from samebits.ops.cache import rope_kv_write
 from samebits.ops.linear import LinearMode, linear
 from samebits.ops.quantized_weight import QuantizedWeight
@@ -27,6 +27,7 @@ class PassInputs(NamedTuple):
     block_table: Tensor | None = None  # [batch, pages]; `None` gives each sequence one page
     wanted: Tensor | None = None  # the rows whose final states are needed; `None` is all
     parents: Tensor | None = None  # [rows], for tree drafts
+    schedule: Schedule | None = None  # attention's
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ class Attention:
         attention(
             q, keys, values, inputs.seq_lens, block_table=inputs.block_table, scale=config.attention_scale,
             window=config.windows[at.number], row_offsets=inputs.row_offsets,
-            parents=None if inputs.parents is None else inputs.parents[None], out=out,
+            parents=None if inputs.parents is None else inputs.parents[None], schedule=inputs.schedule, out=out,
         )  # fmt: skip
         return attended
 

@@ -1,5 +1,6 @@
 """The forward pass. Prefill, decode and verify rows of any sequences go through it together, as one ragged list."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -65,8 +66,8 @@ class Transformer:
         shape = (len(self.layers), 2, pages, self.config.kv_heads, page_size, self.config.head_dim)
         return self.embedding.new_empty(shape)
 
-    def forward(self, inputs: PassInputs, cache: Tensor) -> Tensor:
-        """Writes the rows' keys and values into `cache`, and returns the wanted rows' final states for `head`."""
+    def forward(self, inputs: PassInputs, cache: Iterable[Tensor]) -> Tensor:
+        """Writes the rows' keys and values into each layer's `cache`, and returns the wanted rows' final states."""
         residual = embed(self.embedding, inputs.tokens, scale=self.embedding_scale)
         update: Tensor | None = None
         following = [*(layer.attention.qkv[0] for layer in self.layers[1:]), self.output]

@@ -1,7 +1,8 @@
-"""The engine beside vLLM, on random bfloat16 weights of Qwen3-8B's shape. Each runs in a process of its own.
+"""The engine and the vLLM plugin beside vLLM, on random bfloat16 weights of Qwen3-8B's shape.
 
-A step is the time that 256 more tokens add to prompts of 880, over 256. The mixed load is 256 greedy requests, with
-prompts of 64 to 1,024 tokens and budgets of 32 to 512. It runs twice, since the first time may compile or capture.
+Each runs in a process of its own. A step is the time that 256 more tokens add to prompts of 880, over 256. The mixed
+load is 256 greedy requests, with prompts of 64 to 1,024 tokens and budgets of 32 to 512. It runs twice, since the first
+time may compile or capture.
 """
 
 import multiprocessing
@@ -47,8 +48,8 @@ def ours() -> Generate:
     return lambda prompts, budgets: [len(result.tokens) for result in decoder.generate(prompts, budgets)]
 
 
-def vllm(invariant: bool) -> Generate:
-    os.environ["VLLM_BATCH_INVARIANT"] = str(int(invariant))
+def vllm(switch: str | None) -> Generate:
+    os.environ.update({name: str(int(name == switch)) for name in ("VLLM_BATCH_INVARIANT", "SAMEBITS_VLLM")})
     from vllm import LLM, SamplingParams
 
     with tempfile.TemporaryDirectory() as folder:
@@ -66,7 +67,12 @@ def vllm(invariant: bool) -> Generate:
     return generate
 
 
-ENGINES = {"samebits": ours, "vllm": partial(vllm, False), "vllm_invariant": partial(vllm, True)}
+ENGINES = {
+    "samebits": ours,
+    "vllm": partial(vllm, None),
+    "vllm_invariant": partial(vllm, "VLLM_BATCH_INVARIANT"),
+    "vllm_plugin": partial(vllm, "SAMEBITS_VLLM"),
+}
 
 
 def mixed_load(rng: random.Random) -> tuple[list[list[int]], list[int]]:

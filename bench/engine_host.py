@@ -4,6 +4,7 @@ Prompts have 64 to 192 tokens, and get 128 to 384 more. Busy time is the time in
 the copies around them count as idle. It is set against the whole call, whose graphs an earlier call has captured.
 """
 
+import gc
 import random
 import time
 from functools import cache, partial
@@ -36,6 +37,7 @@ def measure(settings: dict[str, Any]) -> Row:
         events[-1][1].record()
 
     decoder().generate(prompts, budgets, **settings)
+    gc.collect()  # or Python may look through all that loading left, for a fifth of a second
     with patch.object(Graph, "replay", timed_replay):
         start = time.perf_counter()
         decoder().generate(prompts, budgets, **settings)

@@ -1,6 +1,7 @@
 """The manual's tables of figures. Each function in `TABLES` gives the Markdown that stands between its markers."""
 
 from collections.abc import Callable
+from statistics import mean
 
 from drawn import LINEAR_BANDS
 from figures.cpu_tables import CPU_TABLES
@@ -8,6 +9,7 @@ from figures.headline import Group, groups
 from figures.markdown import Cells, by_rows, by_seed, counts, grouped, mean_and_worst, source, table, versus
 from figures.results import ATTENTION_PEERS, MLA_PEERS, Row, load
 
+OPEN_ENDED = ("chat", "code", "maths")  # of the prompts of drafts.py
 TABLES: dict[str, Callable[[], str]] = {function.__name__: function for function in CPU_TABLES}
 
 
@@ -34,7 +36,9 @@ def headline() -> str:
         f"- On an {step['card']}, a model of Llama-3.1-8B's shape decodes "
         f"{step.show('tokens_per_s', 0)} tokens/s at batch 1.\n"
         f"- On 256 mixed requests, the engine gives {rates['samebits'] / rates['vllm']:.2f} of vLLM's tokens/s, and "
-        f"{rates['samebits'] / rates['vllm_invariant']:.2f} of its batch-invariant mode's.\n"
+        f"{rates['samebits'] / rates['vllm_invariant']:.2f} of its batch-invariant mode's. vLLM with\n"
+        f"  our plugin gives {rates['vllm_plugin'] / rates['vllm']:.2f} and "
+        f"{rates['vllm_plugin'] / rates['vllm_invariant']:.2f}.\n"
         f"- On [two CPU cores](docs/cpu.md#beside-llamacpp), SmolLM2-360M takes {cpu['step']} of llama.cpp's time for"
         f"\n  a step, and {cpu['prefill']} for a prefill.\n"
         f"- Of {ours['prompts']} greedy texts, batching changes {ours['changed_by_batching']} and drafting "
@@ -182,7 +186,12 @@ def engine() -> str:
 
     results = load("engine")
     [peer] = results.where(engine="vllm")
-    names = {"samebits": "samebits", "vllm": "vLLM", "vllm_invariant": "vLLM, batch-invariant"}
+    names = {
+        "samebits": "samebits",
+        "vllm": "vLLM",
+        "vllm_invariant": "vLLM, batch-invariant",
+        "vllm_plugin": "vLLM with our plugin",
+    }
     lines = (
         {"Engine": names[row["engine"]],
          **{f"Step at batch {batch}, ms": cell(row, f"step_ms_batch_{batch}", 2) for batch in (1, 64)},
@@ -222,6 +231,37 @@ def drafts() -> str:
         for rows in grouped(results.rows, "prompts", "temperature")
     )  # fmt: skip
     return table(lines, source("drafts.py", results))
+
+
+@published
+def self_drafts() -> str:
+    results = load("self_drafts")
+
+    def line(row: Row) -> Cells:
+        shape, head = row["draft"].split(", ")
+        passes = load("drafts").where(prompts=OPEN_ENDED, draft=f"self, {shape.replace(' of', 's of')}")
+        cells = {
+            "Draft": shape,
+            "Its head": head,
+            "Round, ms": row.show("ours_ms", 2),
+            "In steps": row.show("ratio", 2),
+        }
+        if not passes or head != "int4":
+            return cells
+        tokens = mean(float(each["tokens_per_pass"]) for each in passes)
+        return cells | {"Tokens a round": f"{tokens:.2f}", "Projected speed-up": f"{tokens / float(row['ratio']):.2f}x"}
+
+    return table(map(line, results.where(case="round")), source("self_drafts.py", results))
+
+
+@published
+def adapting() -> str:
+    results = load("self_drafts")
+    lines = (
+        {**counts(rows[0], "batch"), **{row["draft"].capitalize(): row.show("ratio", 3) for row in rows}}
+        for rows in grouped(results.where(case="adapting"), "batch")
+    )
+    return table(lines, source("self_drafts.py", results))
 
 
 @published

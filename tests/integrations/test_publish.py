@@ -180,11 +180,14 @@ def test_only_a_table_whose_results_changed_is_rewritten(copy):
         copy, "drafts", "prompts,temperature,draft,tokens,tokens_per_pass,plain_tokens_per_s,speedup",
         "open,0.7,self,192,3.0,500,1.2", "open,0.7,ngram,192,1.12,500,0.9",
     )  # fmt: skip
-    assert publish(copy) == (0, "rewrote the table drafts in docs/benchmarks.md\n")
+    tables = ("drafts", "self_drafts")  # the second projects from the first's tokens a pass
+    assert publish(copy) == (0, "".join(f"rewrote the table {name} in docs/benchmarks.md\n" for name in tables))
     assert written(copy) == {"docs/benchmarks.md"}
     text = page.read_text("utf-8")
     assert text.startswith(before)
-    assert text.endswith(rest.partition("<!-- end -->")[2])
+    _, between, after = rest.split("<!-- end -->", 2)
+    assert between.partition("<!-- table: self_drafts -->")[0] in text
+    assert text.endswith(after)
     assert "| open | 0.7 | 1.20x (3.0) | 0.90x (1.1) |" in text
 
 

@@ -235,11 +235,11 @@ def drafts() -> str:
 
 @published
 def self_drafts() -> str:
-    results = load("self_drafts")
+    results, accepted = load("self_drafts"), load("drafts")
 
     def line(row: Row) -> Cells:
         shape, head = row["draft"].split(", ")
-        passes = load("drafts").where(prompts=OPEN_ENDED, draft=f"self, {shape.replace(' of', 's of')}")
+        passes = accepted.where(prompts=OPEN_ENDED, draft=f"self, {shape.replace(' of', 's of')}")
         cells = {
             "Draft": shape,
             "Its head": head,

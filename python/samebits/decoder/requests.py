@@ -8,8 +8,7 @@ from torch import Tensor
 from samebits.decoder.results import Generation, StopReason
 from samebits.decoder.scheduler import Job
 from samebits.decoder.settings import Settings
-from samebits.decoder.stops import Pieces, StopFinder, before_stop
-from samebits.decoder.text import continuation
+from samebits.decoder.stops import Pieces, StopFinder, result_text
 
 OnToken = Callable[[int, int, Tensor], object]
 
@@ -89,9 +88,7 @@ class Request(Task):
 
     def result(self) -> Generation:
         prompt, tokens = self.text[: self.prompt_length], self.text[self.prompt_length :]
-        text = None
-        if self._tokenizer is not None:
-            text = before_stop(continuation(self._tokenizer, prompt, tokens), self.settings.stop)
+        text = result_text(self._tokenizer, prompt, tokens, self.settings.stop)
         error = _NO_TOKEN if self._reason == "error" else None
         return Generation(
             tokens, text, self._passes, self._reason, self._logprobs, self.settings.seed, prompt, self._top_logprobs,

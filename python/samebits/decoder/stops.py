@@ -42,3 +42,8 @@ class StopFinder:
 
 def before_stop(text: str, strings: Sequence[str]) -> str:
     return text[: min((start for string in strings if (start := text.find(string)) >= 0), default=len(text))]
+
+
+def result_text(tokenizer: Any | None, prompt: list[int], tokens: list[int], strings: Sequence[str]) -> str | None:
+    """What a result's `text` holds."""
+    return None if tokenizer is None else before_stop(continuation(tokenizer, prompt, tokens), strings)

@@ -11,8 +11,7 @@ from typing import Any
 
 from samebits.decoder.results import Generation, StopReason
 from samebits.decoder.runs.format import Question
-from samebits.decoder.stops import before_stop
-from samebits.decoder.text import continuation
+from samebits.decoder.stops import result_text
 
 _AT_ONCE = 64
 _SAME_NAMES = (
@@ -59,11 +58,7 @@ class Server:
             logprobs = scores["token_logprobs"]
         except (LookupError, TypeError, ValueError) as error:
             raise OSError(f"{question.name}: {self._url} did not answer as vLLM does ({error!r})") from None
-        text = (
-            None
-            if self._tokenizer is None
-            else before_stop(continuation(self._tokenizer, prompt, tokens), settings.stop)
-        )
+        text = result_text(self._tokenizer, prompt, tokens, settings.stop)
         return Generation(tokens, text, len(tokens), reason, logprobs, settings.seed, prompt, tops)
 
     def _post(self, name: str, body: dict[str, Any]) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import samebits
 from harness import Case, Row
-from samebits.models.blocks import PassInputs
+from samebits.models.blocks import CacheSize, PassInputs
 from timing import interleaved_ms, require_close
 
 SMALL_MODEL, LARGER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -25,7 +25,7 @@ LastLogits = Callable[[int, Sequence[int]], Tensor]
 def passes_of(decoder: samebits.Decoder, capacity: int) -> Callable[[int, Sequence[int], int], Tensor]:
     """Runs tokens after as many as the first argument says, and gives the logits of as many as the last one says."""
     model = decoder._model
-    cache = model.new_cache(1, capacity)
+    cache = model.new_cache(CacheSize(1, capacity))
 
     def run(start: int, tokens: Sequence[int], logit_rows: int) -> Tensor:
         rows = len(tokens)

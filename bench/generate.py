@@ -17,7 +17,7 @@ from torch import Tensor
 import samebits
 from generate_peer import compiled_step
 from harness import Benchmark, Case, Row
-from samebits.models.blocks import PassInputs
+from samebits.models.blocks import CacheSize, LayerCache, PassInputs
 from samebits.models.transformer import Transformer
 from timing import graph_us, machine, require_close
 
@@ -55,7 +55,7 @@ def token_us(decoder: samebits.Decoder, batch: int, **options: Any) -> tuple[flo
     return statistics.median(spans) * 1e6 / TIMED_TOKENS, len(result.tokens) / result.passes
 
 
-def forward_pass(model: Transformer, tokens: Tensor, cache: Tensor) -> Callable[[], Tensor]:
+def forward_pass(model: Transformer, tokens: Tensor, cache: list[LayerCache]) -> Callable[[], Tensor]:
     """A call that gives the logits of `tokens [batch, rows]`, which are at the last positions of a full cache."""
     batch, rows = tokens.shape
     positions, sequences = torch.arange(KEYS - rows, KEYS).expand(batch, rows), torch.arange(batch + 1)
@@ -70,9 +70,13 @@ def compared(ours: float, peer: str, theirs: float, **more: float) -> Row:
     return {"ours_us": ours, "peer": peer, "peer_us": theirs, "ratio": ours / theirs, **more}
 
 
+def random_cache(model: Transformer, batch: int) -> list[LayerCache]:
+    return [[side.normal_() for side in layer] for layer in model.new_cache(CacheSize(batch, KEYS))]
+
+
 def step(decoder: samebits.Decoder, batch: int) -> Row:
     model, tokens = decoder._model, torch.randint(0, VOCAB, (batch, 1))
-    cache = model.new_cache(batch, KEYS).normal_()
+    cache = random_cache(model, batch)
     ours, theirs = forward_pass(model, tokens, cache), compiled_step(model, tokens[:, 0], cache)
     require_close("samebits", ours(), theirs(), TOLERANCE)
     pass_us, peer_us = graph_us(lambda _: ours(), 1), graph_us(lambda _: theirs().argmax(-1), 1)
@@ -81,7 +85,7 @@ def step(decoder: samebits.Decoder, batch: int) -> Row:
 
 
 def verify(decoder: samebits.Decoder, rows: int) -> Row:
-    cache = decoder._model.new_cache(1, KEYS).normal_()
+    cache = random_cache(decoder._model, 1)
 
     def pass_us(rows: int) -> float:
         call = forward_pass(decoder._model, torch.randint(0, VOCAB, (1, rows)), cache)

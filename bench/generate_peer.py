@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from samebits.models.blocks import Projections
+from samebits.models.blocks import LayerCache, Projections
 from samebits.models.transformer import Transformer
 
 
@@ -41,7 +41,7 @@ def _joined(parts: Projections) -> Tensor:
     return parts[0].weight if len(parts) == 1 else torch.cat([part.weight for part in parts])
 
 
-def compiled_step(model: Transformer, tokens: Tensor, cache: Tensor) -> Callable[[], Tensor]:
+def compiled_step(model: Transformer, tokens: Tensor, cache: list[LayerCache]) -> Callable[[], Tensor]:
     """A call that gives the logits of `tokens [batch]`, which are at the last position of a full cache."""
     eps, inv_freq = model.config.norm_eps, model.inv_freqs[0]
     torch._inductor.config.compile_threads = 1  # a pool of workers would still be busy while later cases are timed

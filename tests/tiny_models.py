@@ -33,6 +33,37 @@ _GEMMA3 = {
 _QWEN3_MOE = {
     "head_dim": 32, "num_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "mlp_only_layers": [0],
 }  # fmt: skip
+_GPT_OSS = {
+    "head_dim": 16, "sliding_window": 12, "num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 40,
+    "swiglu_limit": 1.5, "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e5, "truncate": False, **_YARN},
+}  # fmt: skip
+_QWEN3_5 = {
+    "head_dim": 32, "linear_key_head_dim": 24, "linear_value_head_dim": 16, "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4, "layer_types": ["linear_attention", "full_attention"],
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
+}  # fmt: skip
+_QWEN3_5_MOE = _QWEN3_5 | {
+    "layer_types": ["full_attention", "linear_attention"], "num_experts": 7, "num_experts_per_tok": 3,
+    "moe_intermediate_size": 48, "shared_expert_intermediate_size": 40,
+}  # fmt: skip
+_DEEPSEEK = {
+    "num_key_value_heads": 6, "q_lora_rank": 64, "kv_lora_rank": 256, "qk_nope_head_dim": 16, "qk_rope_head_dim": 64,
+    "v_head_dim": 24, "first_k_dense_replace": 1, "n_routed_experts": 12, "n_group": 4, "topk_group": 2,
+    "num_experts_per_tok": 3, "moe_intermediate_size": 32, "rms_norm_eps": 1e-2,
+    "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0, **_YARN},
+}  # fmt: skip
+_GEMMA4 = {
+    "head_dim": 16, "global_head_dim": 32, "sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"],
+    "final_logit_softcapping": 3.0, "vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 0,
+}  # fmt: skip
+_GEMMA4_SMALL = _GEMMA4 | {
+    "num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 24, "use_double_wide_mlp": True,
+}  # fmt: skip
+_GEMMA4_MOE = _GEMMA4 | {
+    "attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True, "num_experts": 6,
+    "top_k_experts": 2, "moe_intermediate_size": 40,
+}  # fmt: skip
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 28}
 FAMILIES = {
     "llama": ("llama", {}),
@@ -58,12 +89,25 @@ FAMILIES = {
     "qwen3 moe": ("qwen3_moe", _QWEN3_MOE),
     "gemma3": ("gemma3_text", _GEMMA3),
     "gemma3 vision": ("gemma3", _GEMMA3),
+    "gpt-oss": ("gpt_oss", _GPT_OSS),
+    "qwen3.5": ("qwen3_5_text", _QWEN3_5),
+    "qwen3.5 moe": ("qwen3_5_moe_text", _QWEN3_5_MOE),
+    "deepseek": ("deepseek_v3", _DEEPSEEK),
+    "deepseek narrow": (
+        "deepseek_v3",
+        _DEEPSEEK | {"q_lora_rank": None, "kv_lora_rank": 24, "qk_rope_head_dim": 8, "rope_interleave": False},
+    ),
+    "gemma4": ("gemma4", _GEMMA4_SMALL),
+    "gemma4 moe": ("gemma4_text", _GEMMA4_MOE),
     "phi3": ("phi3", {"pad_token_id": None, "sliding_window": 50, "auto_map": _PHI3_CODE}),
     "phi3 longrope": (
         "phi3",
         {"pad_token_id": None, "original_max_position_embeddings": 512, "rope_parameters": _LONG},
     ),
 }
+MODERN = [
+    "mixtral", "qwen3 moe", "gpt-oss", "qwen3.5", "qwen3.5 moe", "deepseek", "deepseek narrow", "gemma4", "gemma4 moe",
+]  # fmt: skip
 
 
 def tiny_model(family="llama", **changes):
@@ -74,11 +118,16 @@ def tiny_model(family="llama", **changes):
     settings = copy.deepcopy({**sizes, **common, **settings, **changes})
     if model_type == "gemma3":
         settings = {"text_config": settings, "vision_config": _VISION, "mm_tokens_per_image": 4}
+    if model_type == "gemma4":
+        settings = {"text_config": settings}
     config = transformers.AutoConfig.for_model(model_type, **settings)
     with torch.device("cpu"), torch.no_grad():
         model = transformers.AutoModelForCausalLM.from_config(config).eval()
         for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.15)
+            parameter.normal_(1.0 if "norm" in name or name.endswith("scale") else 0.0, 0.15)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("layer_scalar", "correction_bias")):
+                buffer.normal_(1.0, 0.15)
     return model
 
 

@@ -1,4 +1,4 @@
-// torch.ops.samebits.linear and quantized_linear.
+// torch.ops.samebits.linear, quantized_linear and head_linear.
 #include "binding/torch_bridge.h"
 #include "samebits/linear.h"
 
@@ -22,6 +22,11 @@ void quantized_linear(TorchTensor out, TorchTensor x, TorchTensor codes, TorchTe
 SAMEBITS_TORCH_OP(quantized_linear,
                   "(Tensor(a!) out, Tensor x, Tensor codes, Tensor scales, Tensor? bias=None, "
                   "bool constant_weight=False, str? schedule=None) -> ()")
+
+void head_linear(TorchTensor out, TorchTensor x, TorchTensor weight) {
+  samebits::head_linear(TorchContext(x), view(out), view(x), view(weight));
+}
+SAMEBITS_TORCH_OP(head_linear, "(Tensor(a!) out, Tensor x, Tensor weight) -> ()")
 
 }  // namespace
 }  // namespace samebits::binding

@@ -1,4 +1,4 @@
-// torch.ops.samebits.embed, rmsnorm, add_rmsnorm, gated_silu, gated_gelu and rope.
+// torch.ops.samebits.embed, rmsnorm, add_rmsnorm, the gated activations, tanh and rope.
 #include "binding/torch_bridge.h"
 #include "samebits/rows.h"
 
@@ -32,6 +32,14 @@ void gated_gelu(TorchTensor out, TorchTensor gate, TorchTensor up) {
   samebits::gated_gelu(TorchContext(gate), view(out), view(gate), view(up));
 }
 SAMEBITS_TORCH_OP(gated_gelu, "(Tensor(a!) out, Tensor gate, Tensor up) -> ()")
+
+void gated_sigmoid(TorchTensor out, TorchTensor gate, TorchTensor up) {
+  samebits::gated_sigmoid(TorchContext(gate), view(out), view(gate), view(up));
+}
+SAMEBITS_TORCH_OP(gated_sigmoid, "(Tensor(a!) out, Tensor gate, Tensor up) -> ()")
+
+void tanh(TorchTensor out, TorchTensor x) { samebits::tanh(TorchContext(x), view(out), view(x)); }
+SAMEBITS_TORCH_OP(tanh, "(Tensor(a!) out, Tensor x) -> ()")
 
 void rope(TorchTensor out, TorchTensor x, TorchTensor positions, TorchTensor inv_freq, bool interleaved,
           double attention_factor) {

@@ -12,12 +12,12 @@ from samebits.ops.candidate_head import candidate_head, plan_candidate_head
 from samebits.ops.delta import causal_conv, gated_delta
 from samebits.ops.device import built_architectures, cpu_isa, cpu_isas, device_facts
 from samebits.ops.experts import Routes, experts, experts_workspace_bytes, route
-from samebits.ops.linear import linear, linear_schedules, plan_linear, quantized_linear
+from samebits.ops.linear import head_linear, linear, linear_schedules, plan_linear, quantized_linear
 from samebits.ops.mla import mla_attention, mla_write, plan_mla_attention
 from samebits.ops.quantize import quantize
 from samebits.ops.quantized_up import quantize_up
 from samebits.ops.quantized_weight import QuantizedWeight
-from samebits.ops.rows import add_rmsnorm, embed, gated_gelu, gated_silu, rmsnorm, rope
+from samebits.ops.rows import add_rmsnorm, embed, gated_gelu, gated_sigmoid, gated_silu, rmsnorm, rope, tanh
 from samebits.ops.sampling import RowPick, linear_log_probs, log_probs, sample, select, top_tokens
 
 try:
@@ -58,7 +58,9 @@ __all__ = [
     "fit_factors",
     "gated_delta",
     "gated_gelu",
+    "gated_sigmoid",
     "gated_silu",
+    "head_linear",
     "kv_accept",
     "kv_write",
     "linear",
@@ -83,5 +85,6 @@ __all__ = [
     "route",
     "sample",
     "select",
+    "tanh",
     "top_tokens",
 ]

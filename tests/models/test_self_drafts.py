@@ -15,7 +15,7 @@ from samebits.cli import main
 from samebits.decoder import self_draft, workspaces
 from samebits.decoder.pages import PAGE_SIZE
 from samebits.decoder.rounds import Report, Rounds
-from samebits.models.blocks import PassInputs
+from samebits.models.blocks import CacheSize, PassInputs
 from samebits.models.seeds import sampling_key
 from support import assert_same_bits, ints
 from tiny_models import FAMILIES, factors_of, random_ids, tiny_model, trace
@@ -70,8 +70,8 @@ def test_the_drafter_is_the_model_in_int4(family, tmp_path):
     ids, rows = random_ids(9), torch.arange(9)
     inputs = PassInputs(ints(ids), rows, rows, ints([0, 9]), ints([9]))
     drafter = decoder._engine.self_drafts.model_for(decoder._model, decoder._engine.workspaces)
-    hidden = want._model.forward(inputs, drafter.new_cache(1, 9))
-    assert_same_bits(drafter.forward(inputs, drafter.new_cache(1, 9)), hidden)
+    hidden = want._model.forward(inputs, drafter.new_cache(CacheSize(1, 9)))
+    assert_same_bits(drafter.forward(inputs, drafter.new_cache(CacheSize(1, 9))), hidden)
     assert_same_bits(drafter.head(hidden), samebits.linear(hidden, samebits.quantize(decoder.lm_head, "int4")))
     assert drafter.embedding is decoder._model.embedding
 
@@ -125,7 +125,7 @@ def test_the_cache_holds_none_of_the_drafters_after_a_round(device, tree, monkey
         return report
 
     def keys_of(cache_of, text):
-        rows, cache = torch.arange(len(text)), cache_of.new_cache(1, len(text))
+        rows, cache = torch.arange(len(text)), cache_of.new_cache(CacheSize(1, len(text)))
         cache_of.forward(PassInputs(ints(text), rows, rows, ints([0, len(text)]), ints([len(text)])), cache)
         return cache[:, :, 0]
 

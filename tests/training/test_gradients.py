@@ -140,6 +140,23 @@ def experts_case(**options):
     return inputs, ours, plain
 
 
+def conv_case(row_offsets):
+    options = {"row_offsets": row_offsets and ints(row_offsets)}
+    inputs = normal((1 if row_offsets else 2, 21, 40), (40, 4))
+    return inputs, partial(samebits.causal_conv, **options), partial(samebits.reference.causal_conv, **options)
+
+
+def delta_case(row_offsets):
+    batch, options = 1 if row_offsets else 2, {"row_offsets": row_offsets and ints(row_offsets)}
+
+    def call(op, *inputs):
+        return op(*inputs[:5], a_log=inputs[5], dt_bias=inputs[6], **options)
+
+    inputs = normal(*[(batch, 2, 71, 16)] * 2, (batch, 4, 71, 12), *[(batch, 4, 71)] * 2, (4,), (4,))
+    inputs[5] -= 3
+    return inputs, partial(call, samebits.gated_delta), partial(call, samebits.reference.gated_delta)
+
+
 CASES = {
     "route": route_case,
     "route unnormalised": partial(route_case, normalize=False),
@@ -161,6 +178,18 @@ CASES = {
         samebits.gated_gelu,
         lambda a, b: functional.gelu(a, approximate="tanh") * b,
     ),
+    "gated_sigmoid": lambda: (normal((5, 77), (5, 77)), samebits.gated_sigmoid, lambda a, b: a.sigmoid() * b),
+    "gated_sigmoid of a row": lambda: (normal((9, 1), (9, 77)), samebits.gated_sigmoid, lambda a, b: a.sigmoid() * b),
+    "tanh": lambda: (normal((5, 77)), samebits.tanh, torch.tanh),
+    "head_linear": lambda: (
+        normal((9, 3, 40), (3, 24, 40)),
+        samebits.head_linear,
+        partial(torch.einsum, "rhk,hnk->rhn"),
+    ),
+    "causal_conv": partial(conv_case, None),
+    "causal_conv ragged": partial(conv_case, [2, 3, 3, 9, 19]),
+    "gated_delta": partial(delta_case, None),
+    "gated_delta ragged": partial(delta_case, [2, 3, 3, 64, 69]),
     "rope": partial(rope_case, [0, 9], 16),
     "rope options": partial(rope_case, [[5, 1, 0, 30], [2, 2, 7, 8]], 12, interleaved=True, attention_factor=1.3),
     "linear": lambda: (normal((2, 21, 72), (50, 72), (50,)), samebits.linear, functional.linear),

@@ -17,7 +17,7 @@ from tiny_models import FAMILIES, random_ids, tiny_model
 from training_models import LAYOUTS, assert_decoders_bits, batch_of, gradients_of, patched
 
 pytestmark = pytest.mark.filterwarnings("ignore:samebits left these modules")
-SOME = ["llama biases", "qwen3", "gemma3", "phi3", "mixtral", "qwen3 moe"]
+SOME = ["llama biases", "qwen3", "gemma3", "phi3", "mixtral", "qwen3 moe", "qwen3.5 moe"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -40,14 +40,16 @@ def test_cached_generation(device, family):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("family", [*SOME, "llama3 tied", "qwen2 window"])
+@pytest.mark.parametrize(
+    "family", [*SOME, "llama3 tied", "qwen2 window", "deepseek narrow", "gemma4", "gemma4 moe", "gpt-oss"]
+)
 def test_gradients_are_those_of_each_text_alone_in_float64(device, family, layout):
     model = patched(device, family, torch.float32)
     unpatch(exact := copy.deepcopy(model))
     texts, inputs, _ = batch_of(layout)
     got = gradients_of(model, token_log_probs(model, **inputs).sum())
     rows = [torch.tensor([text]) for text in texts]
-    exact.double().set_attn_implementation("sdpa")
+    exact.double().set_attn_implementation("sdpa" if exact._supports_sdpa else "eager")
     exact.config._experts_implementation = "eager"  # the others take no float64
     total = sum(exact(ids).logits[:, :-1].log_softmax(2).gather(2, ids[:, 1:, None]).sum() for ids in rows)
     for name, want in gradients_of(exact, total).items():

@@ -89,6 +89,24 @@ def test_a_crowded_engine_has_the_decoders_bits(device, tmp_path, family):
     assert unseeded["tokens"] != unseeded_too["tokens"]
 
 
+@pytest.mark.parametrize("family", ["qwen3 moe", "qwen3.5 moe"])
+def test_experts_and_states(device, tmp_path, family):
+    layers = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "linear_attention", "full_attention"]}
+    model, requests = tiny_model(family, **layers if "3.5" in family else {}).bfloat16(), drawn_requests(24)
+    answer = run_engine(tmp_path, device, model, [requests], num_gpu_blocks_override=14)
+    assert answer["counts"]["vllm:num_preemptions"] > 0
+    assert_as_the_decoder(Decoder.from_transformers(model, device), requests, answer["results"][0])
+
+
+def test_rejected_drafts_leave_a_state_alone(cuda, tmp_path):
+    model, requests = tiny_model("qwen3.5").bfloat16(), drawn_requests(80)
+    drafting = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3, "prompt_lookup_min": 1}
+    answer = run_engine(tmp_path, cuda, model, [requests], speculative_config=drafting)
+    assert_as_the_decoder(Decoder.from_transformers(model, cuda), requests, answer["results"][0])
+    counts = answer["counts"]
+    assert 0 < counts["vllm:spec_decode_num_accepted_tokens"] < counts["vllm:spec_decode_num_draft_tokens"]
+
+
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_tensor_parallel_ranks_have_the_bits_of_one(tmp_path, ranks):
     model, requests, cpu = (

@@ -11,7 +11,7 @@ import vllm_runs
 from samebits import Decoder
 from samebits.integrations.vllm import _options
 from samebits.integrations.vllm._drafts import accepted
-from samebits.models.blocks import PassInputs
+from samebits.models.blocks import CacheSize, PassInputs
 from support import ints
 from tiny_models import tiny_model
 from vllm_runs import needs_vllm
@@ -76,6 +76,6 @@ def test_eagle_gets_the_states_between_layers():
     model, ids = tiny_model(num_hidden_layers=4), list(range(9))
     ours = Decoder.from_transformers(model, "cpu")._model
     inputs = PassInputs(ints(ids), torch.arange(9), torch.arange(9), ints([0, 9]), ints([9]))
-    _, tapped = ours.tapped_forward(inputs, ours.new_cache(1, 16), (0, 1, 3))
+    _, tapped = ours.tapped_forward(inputs, ours.new_cache(CacheSize(1, 16)), (0, 1, 3))
     states = model(torch.tensor([ids]), output_hidden_states=True).hidden_states
     torch.testing.assert_close(tapped, [states[number][0] for number in (0, 1, 3)], atol=1e-3, rtol=1e-4)

@@ -24,6 +24,7 @@ SAMEBITS_API void route(const Context& context, const Tensor& ids, const Tensor&
                         const RouteOptions& options = {});
 
 // One matrix for each expert: [E, outputs, inputs]. With `scales`, both are linear.h's packed tensors, with E in front.
+// MXFP4 is packed as int4 is without zero points, and has codes of int8.
 struct ExpertMatrices {
   Tensor weight;
   OptionalTensor scales, bias;  // the bias is [E, outputs]

@@ -25,7 +25,10 @@ SAMEBITS_API void quantized_linear(const Context& context, const Tensor& out, co
                                    const Tensor& scales, const OptionalTensor& bias = {}, bool constant_weight = false,
                                    const std::optional<std::string>& schedule = {});
 
-enum class WeightFormat { kDense, kInt4, kFloat8 };
+// out [n, H, N] = x [n, H, K] @ weight [H, N, K]^T for each head, with the bits of linear().
+SAMEBITS_API void head_linear(const Context& context, const Tensor& out, const Tensor& x, const Tensor& weight);
+
+enum class WeightFormat { kDense, kInt4, kFloat8, kMxfp4 };  // the last is for experts only
 
 struct LinearProblem {
   int64_t rows = 1;

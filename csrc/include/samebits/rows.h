@@ -24,6 +24,12 @@ SAMEBITS_API void gated_silu(const Context& context, const Tensor& out, const Te
 // The same with GELU, in its tanh form.
 SAMEBITS_API void gated_gelu(const Context& context, const Tensor& out, const Tensor& gate, const Tensor& up);
 
+// out = sigmoid(gate) * up, likewise. A `gate` of one column serves all of its row.
+SAMEBITS_API void gated_sigmoid(const Context& context, const Tensor& out, const Tensor& gate, const Tensor& up);
+
+// out = tanh(x), in float32, rounded once. `out` may be `x`.
+SAMEBITS_API void tanh(const Context& context, const Tensor& out, const Tensor& x);
+
 // Rotates the first 2 * len(inv_freq) columns of x [B, heads, n, D]. `positions` is [B] or [B, n]. `out` may be `x`.
 SAMEBITS_API void rope(const Context& context, const Tensor& out, const Tensor& x, const Tensor& positions,
                        const Tensor& inv_freq, bool interleaved = false, double attention_factor = 1);

@@ -104,6 +104,8 @@ void gated_delta(const Context& context, const DeltaArguments& a) {
     p.recent = head_rows_of(*a.recent), p.ring = call.at_most("recent's length", a.recent->size(2), kMaxWidth);
   p.held = indices_of(a.held), p.settled = indices_of(a.settled);
   p.group = greater<int>(p.heads / key_heads, 1);
+  p.whole = p.key_dim == kMaxDeltaKey && p.value_dim % 64 == 0 && rows_are_whole_pieces(a.q) &&
+            rows_are_whole_pieces(a.k) && (!a.states || rows_are_whole_pieces(*a.states));
   p.q_scale = static_cast<float>(1 / std::sqrt(p.key_dim));
   call.run(p);
 }

@@ -76,6 +76,7 @@ struct DeltaParams {
   Indices held, settled;
   int heads, group, key_dim, value_dim, ring;  // `group` value heads share a head of q and k
   bool wide_gates;                             // g and beta are float32
+  bool whole;  // heads of 128 keys and a multiple of 64 values, and rows of q, k and states that are whole pieces
   float q_scale;
 
   SAMEBITS_INLINE DeltaTokens tokens(const Sequence& s, IndexWords held_words, IndexWords settled_words) const {

@@ -15,14 +15,16 @@ void require_contiguous(const Call& call, DeclaredTensor declared) {
 // The size of a group follows from their number. Where two sizes give the same number, they mean the same.
 PackedWeight checked_packing(const Call& call, DeclaredTensor codes, DeclaredTensor scales, PackedMatrix m,
                              std::optional<int> stack) {
-  const bool is_int4 = m.format == WeightFormat::kInt4;
+  const bool nibbles = has_nibbles(m.format);
   const int tiles = ceil_div(m.outputs, kPackedTile), chunks = ceil_div(m.inputs, kInputChunk);
   const auto shape = [&](int64_t middle, int64_t last) {
     return stack ? Shape{*stack, tiles, middle, last} : Shape{tiles, middle, last};
   };
   codes.checks.shape(shape(chunks, block_bytes(m.format))).dense_rows().aligned(16);
-  scales.checks.dtype(is_int4 ? m.dtype : DType::kFloat32)
-      .shape_either(shape(Shape::kAny, 64), shape(Shape::kAny, is_int4 ? 128 : 4))
+  scales.checks.dtype(nibbles ? m.dtype : DType::kFloat32)
+      .shape_either(shape(Shape::kAny, 64), shape(Shape::kAny, m.format == WeightFormat::kMxfp4 ? 64
+                                                               : nibbles                        ? 128
+                                                                                                : 4))
       .dense_rows()
       .aligned(16);
   require_contiguous(call, codes);
@@ -38,9 +40,9 @@ PackedWeight checked_packing(const Call& call, DeclaredTensor codes, DeclaredTen
   for (const int shift : {0, 1, 2, 30}) {
     packed.group_shift = shift;
     packed.groups = ceil_div<int64_t>(2 * chunks, int64_t{1} << shift);
-    if ((is_int4 ? shift <= 2 : shift >= 2) && packed.groups == scales.tensor.size(-2)) return packed;
+    if ((nibbles ? shift <= 2 : shift >= 2) && packed.groups == scales.tensor.size(-2)) return packed;
   }
-  call.fail(scales.name, " needs a record for each ", is_int4 ? "32, 64 or 128" : "128, or all,", " of the ",
+  call.fail(scales.name, " needs a record for each ", nibbles ? "32, 64 or 128" : "128, or all,", " of the ",
             int64_t{chunks} * kInputChunk, " stored inputs, got ", scales.tensor.size(-2));
 }
 

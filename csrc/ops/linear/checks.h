@@ -7,10 +7,14 @@
 namespace samebits {
 
 inline WeightFormat packed_format(DType codes) {
-  return codes == DType::kFloat8E4M3 ? WeightFormat::kFloat8 : WeightFormat::kInt4;
+  return codes == DType::kFloat8E4M3 ? WeightFormat::kFloat8
+         : codes == DType::kInt8     ? WeightFormat::kMxfp4
+                                     : WeightFormat::kInt4;
 }
 inline DType packed_dtype(WeightFormat format) {
-  return format == WeightFormat::kFloat8 ? DType::kFloat8E4M3 : DType::kUInt8;
+  return format == WeightFormat::kFloat8  ? DType::kFloat8E4M3
+         : format == WeightFormat::kMxfp4 ? DType::kInt8
+                                          : DType::kUInt8;
 }
 
 struct DeclaredTensor {

@@ -73,4 +73,20 @@ void quantized_linear(const Context& context, const Tensor& out, const Tensor& x
   plan_and_run("quantized_linear", call, p, schedule);
 }
 
+void head_linear(const Context& context, const Tensor& out, const Tensor& x, const Tensor& weight) {
+  Call call("head_linear", context, "x", x);
+  call.input("x", x).floating().rank(3, "[n, H, K]").dense_rows();
+  call.input("weight", weight).dtype(x.dtype).shape({x.size(1), Shape::kAny, x.size(2)}).dense_rows();
+  call.output("out", out).dtype(x.dtype).shape({x.size(0), x.size(1), weight.size(1)}).dense_rows();
+  const auto heads_at = [](const Tensor& t, int axis) {
+    return HeadRows{t.data, 0, t.stride(axis), t.stride(1 - axis)};
+  };
+  call.run(HeadLinearParams{x.dtype, heads_at(out, 1), heads_at(x, 1), heads_at(weight, 0),
+                            call.at_most("the number of heads", x.size(1), kMaxLinearExtent),
+                            call.at_most("x's row count", x.size(0), kMaxLinearExtent),
+                            call.at_most("weight's row count", weight.size(1), kMaxLinearExtent),
+                            call.at_most("x's width", x.size(2), kMaxLinearExtent),
+                            rows_are_whole_pieces(x) && rows_are_whole_pieces(weight), rows_are_whole_pieces(out)});
+}
+
 }  // namespace samebits

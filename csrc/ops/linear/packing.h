@@ -15,6 +15,8 @@
 //   float8: the first word is the scale of output g, and the second that of g + 8. A record of 16 bytes holds one scale
 //           for the whole tile.
 //
+// MXFP4 is stored as int4 is without zero points. Its nibbles are e2m1 numbers.
+//
 // Beyond the matrix's edges, codes and scales stand for zeros.
 #pragma once
 
@@ -28,9 +30,13 @@ inline constexpr int kFragment = 16;    // outputs on the long side of one warp'
 inline constexpr int kPackedTile = 64;
 inline constexpr int kWholeTileRecord = 16, kShortRecord = 128, kLongRecord = 256;
 
+SAMEBITS_INLINE constexpr bool has_nibbles(WeightFormat format) {
+  return format == WeightFormat::kInt4 || format == WeightFormat::kMxfp4;
+}
+
 // Of one fragment and one chunk.
 SAMEBITS_INLINE constexpr int fragment_bytes(WeightFormat format) {
-  return kFragment * kInputChunk * (format == WeightFormat::kDense ? 16 : format == WeightFormat::kInt4 ? 4 : 8) / 8;
+  return kFragment * kInputChunk * (format == WeightFormat::kDense ? 16 : has_nibbles(format) ? 4 : 8) / 8;
 }
 SAMEBITS_INLINE constexpr int block_bytes(WeightFormat format) {
   return kPackedTile / kFragment * fragment_bytes(format);

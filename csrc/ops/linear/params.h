@@ -32,6 +32,14 @@ struct LinearParams : LinearChoice {
   }
 };
 
+struct HeadLinearParams {
+  DType dtype;
+  HeadRows out, x, weight;  // with a batch of 1
+  int heads, rows, outputs, inputs;
+  bool aligned, out_aligned;
+};
+
 SAMEBITS_DECLARE_LAUNCHERS(LinearParams)
+SAMEBITS_DECLARE_LAUNCHERS(HeadLinearParams)
 
 }  // namespace samebits

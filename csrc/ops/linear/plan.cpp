@@ -39,6 +39,7 @@ LinearProblem checked(const char* op, LinearProblem problem, const DeviceFacts& 
   for (const auto& [name, size] :
        {std::pair{"rows", problem.rows}, {"outputs", problem.outputs}, {"inputs", problem.inputs}})
     require(size >= 0 && size <= kMaxLinearExtent, name, " needs to be from 0 to ", kMaxLinearExtent, ", got ", size);
+  require(problem.format != WeightFormat::kMxfp4, "format needs to be dense, int4 or float8");
   const bool is_dense = problem.format == WeightFormat::kDense;
   require(problem.dtype == DType::kFloat16 || problem.dtype == DType::kBFloat16 ||
               (is_dense && problem.dtype == DType::kFloat32),

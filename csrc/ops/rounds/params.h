@@ -100,6 +100,7 @@ struct PackParams {
   // A parent is counted from its entry's first row, or first logit row.
   enum RowField { kToken, kPosition, kSlot, kParent, kRowFields };
   enum DrawField { kRow, kPlace, kNextPosition, kNextToken, kOwnToken, kOwnParent, kDrawFields };
+  enum StateField { kStateSlot, kStatePosition, kStateHeld, kStateSettled, kStateFields };  // gated_delta's arguments
 
   Texts texts;
   Entries entries;
@@ -111,7 +112,9 @@ struct PackParams {
   Table rows, draws;   // [kRowFields, rows], [kDrawFields, logit rows]
   Table block_table;   // of each entry
   Table row_settings;  // of each logit row
+  Table states;        // [kStateFields, entries], or empty for a model that has none
   int32_t *row_offsets, *logit_offsets, *seq_lens;
+  int32_t* held;  // how many tokens each place's states hold
 
   SAMEBITS_INLINE Segment segment(int entry) const {
     Segment own = entries.segment(entry, texts);
@@ -144,6 +147,7 @@ struct PackParams {
     if (first == 0) {
       row_offsets[entry] = row, logit_offsets[entry] = draw;
       seq_lens[entry] = own.idle || own.rows() == 0 ? 0 : own.stop + own.leaves;
+      if (states.width > 0) set_state(entry, own, length);
     }
     for (int i = first; i < pages.width; i += step) block_table.of(entry)[i] = pages.of(own.place)[i];
     for (int position = length + first; position < own.stop; position += step)
@@ -181,6 +185,15 @@ struct PackParams {
     int token, position, parent;
   };
 
+  // A state takes the tokens that no later pass starts before: never a draft's.
+  SAMEBITS_INLINE void set_state(int entry, const Segment& own, int length) const {
+    const bool runs = !own.idle && own.rows() > 0;
+    const int before = runs && own.first > 0 ? held[own.place] : 0;
+    const int after = model == kOnTargetsCache ? before : lesser(own.stop, length - (model == kWithOwnCache));
+    states.of(kStateSlot)[entry] = runs ? own.place : -1, states.of(kStatePosition)[entry] = own.first;
+    states.of(kStateHeld)[entry] = before, states.of(kStateSettled)[entry] = after;
+    if (runs) held[own.place] = after;
+  }
   SAMEBITS_INLINE void set_row(int row, const Node& node, int slot) const {
     rows.of(kToken)[row] = node.token, rows.of(kPosition)[row] = node.position;
     rows.of(kSlot)[row] = slot, rows.of(kParent)[row] = node.parent;

@@ -75,6 +75,9 @@ void pack(const Context& context, const PackedTensors& out, const TextTensors& t
   p.row_offsets = declare(call, Use::kWrite, "row_offsets", out.row_offsets, {count + 1});
   p.logit_offsets = declare(call, Use::kWrite, "logit_offsets", out.logit_offsets, {count + 1});
   p.seq_lens = declare(call, Use::kWrite, "seq_lens", out.seq_lens, {count});
+  p.states = check_table(call, Use::kWrite, "states", out.states, {PackParams::kStateFields, kAny});
+  call.require(p.states.width == 0 || p.states.width == count, "states needs a column for each entry, or none");
+  p.held = declare(call, Use::kWrite, "held", out.held, {p.texts.places});
   call.run(p);
 }
 

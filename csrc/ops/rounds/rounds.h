@@ -11,7 +11,7 @@ struct TextTensors {
 };
 
 struct PackedTensors {
-  Tensor rows, draws, row_settings, block_table, row_offsets, logit_offsets, seq_lens;
+  Tensor rows, draws, row_settings, block_table, row_offsets, logit_offsets, seq_lens, states, held;
 };
 
 SAMEBITS_API void look_up(const Context& context, const Tensor& drafts, const TextTensors& texts,

@@ -36,7 +36,8 @@ struct GatedParams {
   DType dtype;
   Rows out, gate, up;
   int64_t rows, width;
-  bool gelu;  // otherwise SiLU
+  enum Kind { kSilu, kGelu, kSigmoid, kTanh } kind;  // tanh takes `gate` alone
+  bool one_gate = false;                             // for each row
 };
 
 struct RopeParams {

@@ -42,14 +42,16 @@ void run_rmsnorm(const char* op, const Context& context, const Tensor& out, cons
 }
 
 void run_gated(const char* op, const Context& context, const Tensor& out, const Tensor& gate, const Tensor& up,
-               bool gelu) {
+               GatedParams::Kind kind) {
   Call call(op, context, "gate", gate);
   call.input("gate", gate).floating().min_rank(1).dense_rows();
-  call.input("up", up).like(gate);
-  call.output("out", out).like(gate);
+  const bool one_gate = kind == GatedParams::kSigmoid && gate.size(-1) == 1;
+  const Shape shape = one_gate ? Shape(gate).without_last().with_last(Shape::kAny) : Shape(gate);
+  call.input("up", up).dtype(gate.dtype).shape(shape).dense_rows();
+  call.output("out", out).like(up);
   call.allow_in_place(out);
   call.run(GatedParams{gate.dtype, rows_of(out), rows_of(gate), rows_of(up),
-                       call.at_most("gate's row count", row_count(gate), kMaxRows), gate.size(-1), gelu});
+                       call.at_most("gate's row count", row_count(gate), kMaxRows), up.size(-1), kind, one_gate});
 }
 
 }  // namespace
@@ -115,11 +117,24 @@ void add_rmsnorm(const Context& context, const Tensor& out, const Tensor& residu
 }
 
 void gated_silu(const Context& context, const Tensor& out, const Tensor& gate, const Tensor& up) {
-  run_gated("gated_silu", context, out, gate, up, false);
+  run_gated("gated_silu", context, out, gate, up, GatedParams::kSilu);
 }
 
 void gated_gelu(const Context& context, const Tensor& out, const Tensor& gate, const Tensor& up) {
-  run_gated("gated_gelu", context, out, gate, up, true);
+  run_gated("gated_gelu", context, out, gate, up, GatedParams::kGelu);
+}
+
+void gated_sigmoid(const Context& context, const Tensor& out, const Tensor& gate, const Tensor& up) {
+  run_gated("gated_sigmoid", context, out, gate, up, GatedParams::kSigmoid);
+}
+
+void tanh(const Context& context, const Tensor& out, const Tensor& x) {
+  Call call("tanh", context, "x", x);
+  call.input("x", x).floating().min_rank(1).dense_rows();
+  call.output("out", out).like(x);
+  call.allow_in_place(out);
+  call.run(GatedParams{x.dtype, rows_of(out), rows_of(x), rows_of(x),
+                       call.at_most("x's row count", row_count(x), kMaxRows), x.size(-1), GatedParams::kTanh});
 }
 
 void rope(const Context& context, const Tensor& out, const Tensor& x, const Tensor& positions, const Tensor& inv_freq,

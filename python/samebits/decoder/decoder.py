@@ -20,8 +20,7 @@ from samebits.decoder.engine import Engine, Work
 from samebits.decoder.loading import (
     check_quantize,
     checked_dtype,
-    model_and_tokenizer,
-    moved_out_of,
+    from_checkpoint,
     shared_or_copied,
     supported_dtype,
 )
@@ -94,7 +93,8 @@ class Decoder:
             adapter: the folder or hub name of a LoRA adapter that peft saved. It runs unmerged. An adapter's folder
                 may also be `name_or_folder` itself, since it names its base model.
             quantize: `"int4"` or `"float8"` puts each of the layers' matrices through `samebits.quantize`, with its
-                defaults. The embedding and the LM head keep 16 bits.
+                defaults. The embedding and the LM head keep 16 bits. A quantised checkpoint's matrices stay as they
+                are stored, with or without it.
             linear_mode: see `samebits.linear`. `"gemm"` and `"batched_gemv"` give up the promise.
             use_generation_config: takes the defaults of `generate` from the model's `generation_config.json`.
             cache_tokens: the most that the KV cache holds. `None` is what a call can use, as far as memory is free.
@@ -111,10 +111,9 @@ class Decoder:
         dtype = None if dtype is None else checked_dtype(dtype)
         if quantize is not None:
             check_quantize(quantize, dtype, linear_mode)
-        model, tokenizer = model_and_tokenizer(name_or_folder, dtype, revision, adapter)
-        if quantize is not None and model.dtype == torch.float32:
-            dtype = torch.bfloat16
-        source = moved_out_of(model, device, supported_dtype(model, device, dtype), linear_mode, quantize)
+        source, model, tokenizer = from_checkpoint(
+            name_or_folder, revision, adapter, device, dtype, linear_mode, quantize
+        )
         return cls(source, model, tokenizer, use_generation_config, cache_tokens, max_sequences)
 
     @classmethod

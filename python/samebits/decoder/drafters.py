@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from samebits.decoder.pages import PAGE_SIZE
 from samebits.decoder.state import DeviceState, Model
+from samebits.models.blocks import CacheSize, LayerCache
 from samebits.models.transformer import Transformer
 from samebits.ops.candidate_head import candidate_head
 from samebits.ops.library import dtype_name
@@ -91,13 +91,16 @@ class ModelDrafter:
     """Drafts with a cheaper model, on the device. It samples as the target does, with the same noise.
 
     The target's own copy uses the target's cache, where the verify pass then writes over every key that it left.
+    It changes none of the target's states, and keeps its tokens beside them, as the verify pass does with a draft.
     Another model's cache has the target's pages, so it is shared and evicted with them. Either vocabulary may be the
     longer. A token that only the target has is embedded as zeros, and one that only the draft model has is not drafted.
     """
 
-    def __init__(self, draft: DraftModel, target_cache: Tensor, pages: int, target_vocab_size: int) -> None:
+    def __init__(
+        self, draft: DraftModel, target_cache: list[LayerCache], size: CacheSize, target_vocab_size: int
+    ) -> None:
         self.draft, self._target_vocab_size = draft, target_vocab_size
-        self._cache = target_cache if draft.is_self else draft.model.new_cache(pages, PAGE_SIZE)
+        self._cache = target_cache if draft.is_self else draft.model.new_cache(size)
 
     def write(self, state: DeviceState, drafts: Tensor, tree: bool, chunk_rows: int | None, penalizes: bool) -> None:
         """Fills `drafts [entries, count]`, a pass for each column, and with `tree` as many of the state's leaves.
@@ -110,7 +113,7 @@ class ModelDrafter:
         for step in range(drafts.shape[1]):
             catches_up = step == 0 and not is_self
             rows = (chunk_rows or 2 * entries) if catches_up else entries
-            inputs, draws = state.pack(whose, drafts[:, :step], 0, rows, entries, offsets)
+            inputs, draws = state.pack(whose, drafts[:, :step], 0, rows, entries, offsets, model.has_states)
             if chunk_rows is None and not catches_up:
                 inputs = inputs._replace(wanted=None, row_offsets=None)
             if model.config.vocab_size < self._target_vocab_size:
@@ -136,4 +139,6 @@ class ModelDrafter:
         ids, scores = candidate_head(
             hidden, head.down, head.up, head.lm_head, head.num_candidates, up_scale=head.up_scale
         )
-        return (ids.masked_fill_(ids >= limit, -1) if len(head.lm_head) > limit else ids), scores
+        return (ids.masked_fill_(ids >= limit, -1) if len(head.lm_head) > limit else ids), self.draft.model.capped(
+            scores
+        )

@@ -62,7 +62,7 @@ class Engine:
             if tasks:
                 if tasks[0].scored is None:  # the longest first, or the call would end with a few of them running alone
                     tasks.sort(key=lambda task: len(task.text) - task.limit)
-                drafts = _drafts(work, tasks)
+                drafts = _drafts(work._replace(draft_tree=work.draft_tree and model.takes_trees), tasks)
                 draft = self._draft_model(work.draft, model) if drafts[-1].length else None
                 layout, size = self._layout(tasks, work, drafts)
                 pages, longest = _useful_pages(tasks, layout.room), max(tasks, key=lambda task: task.limit)

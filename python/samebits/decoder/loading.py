@@ -7,9 +7,11 @@ import torch
 from samebits.models.adapter_files import add_adapter, load_adapter_config
 from samebits.models.adapters import read_model
 from samebits.models.architectures import read_architecture
-from samebits.models.checkpoint import ModelName, load_tokenizer, load_transformers_model
+from samebits.models.checkpoint import ModelName, load_config, load_tokenizer, load_transformers_model
+from samebits.models.codes import Target
 from samebits.models.folder import is_adapter_folder, lacks_tokenizer
 from samebits.models.modules import expected_modules, require_configured_frequencies, require_plain_modules
+from samebits.models.quantized_checkpoint import blank_model, is_quantized, read_state
 from samebits.models.sources import OwnedModel, SharedModel, stray_tensor
 from samebits.models.transformer import Transformer
 from samebits.models.weights import copying
@@ -31,13 +33,43 @@ def checked_dtype(dtype: torch.dtype | str) -> torch.dtype:
 def check_quantize(quantize: str, dtype: torch.dtype | None, linear_mode: LinearMode) -> None:
     if quantize not in WEIGHT_FORMATS:
         raise ValueError(f"quantize needs to be None, 'int4' or 'float8', got {quantize!r}")
+    _require_16_bits("quantize", dtype, linear_mode)
+
+
+def _require_16_bits(what: str, dtype: torch.dtype | None, linear_mode: LinearMode) -> None:
     if dtype == torch.float32:
-        raise ValueError("quantize needs dtype float16 or bfloat16, got float32")
+        raise ValueError(f"{what} needs dtype float16 or bfloat16, got float32")
     if linear_mode != "fixed":
-        raise ValueError(f"quantize needs linear_mode='fixed', got {linear_mode!r}")
+        raise ValueError(f"{what} needs linear_mode='fixed', got {linear_mode!r}")
 
 
-def model_and_tokenizer(
+def from_checkpoint(
+    name: ModelName, revision: str | None, adapter: ModelName | None, device: torch.device, dtype: torch.dtype | None,
+    mode: LinearMode, quantize: WeightFormat | None,
+) -> tuple[OwnedModel, Any, Any | None]:  # fmt: skip
+    """The weights, an empty transformers model, and the tokenizer."""
+    if adapter is not None or is_adapter_folder(name) or not is_quantized(stated := load_config(name, revision)):
+        model, tokenizer = _model_and_tokenizer(name, dtype, revision, adapter)
+        dtype = torch.bfloat16 if quantize is not None and model.dtype == torch.float32 else dtype
+        return moved_out_of(model, device, supported_dtype(model, device, dtype), mode, quantize), model, tokenizer
+    _require_16_bits("a quantised checkpoint", dtype, mode)
+    model = blank_model(name, stated, revision)
+    dtype = supported_dtype(model, device, dtype or (torch.bfloat16 if model.dtype == torch.float32 else None))
+    tensors = copying(read_state(name, revision, model, Target(device, dtype)), device, dtype, quantize)
+    return (
+        OwnedModel(Transformer.build(*read_architecture(model.config), tensors, mode)),
+        model,
+        load_tokenizer(name, revision),
+    )
+
+
+def _require_plain_base(config: Any) -> None:
+    if is_quantized(config):
+        raise ValueError("an adapter on a quantised checkpoint is not supported: load the plain one, with quantize")
+    read_architecture(config)
+
+
+def _model_and_tokenizer(
     name: ModelName, dtype: torch.dtype | None, revision: str | None, adapter: ModelName | None
 ) -> tuple[Any, Any | None]:
     """An adapter's folder stands for the model that it names, with that adapter."""
@@ -50,7 +82,7 @@ def model_and_tokenizer(
                 f"the adapter {name} names no base model: set base_model_name_or_path in its configuration"
             )
         adapter, name, revision = name, config.base_model_name_or_path, revision or config.revision
-    model = load_transformers_model(name, dtype, read_architecture, revision)
+    model = load_transformers_model(name, dtype, _require_plain_base, revision)
     add_adapter(model, adapter, config)
     architecture, _ = read_architecture(model.config)
     require_plain_modules(model, architecture, expected_modules(architecture, model.config))
@@ -64,9 +96,10 @@ def supported_dtype(model: Any, device: torch.device, dtype: torch.dtype | str |
     if not hasattr(model, "lm_head"):
         raise ValueError(f"the architecture {type(model).__name__} is not supported: it has no lm_head")
     dtype = checked_dtype(model.dtype if dtype is None else dtype)
-    plan = plan_attention(1, 1, config.q_heads, config.kv_heads, config.head_dim, 0, dtype=dtype, device=device)
-    if not plan.supported:
-        raise ValueError(f"this model's attention is not supported: {plan.reason}")
+    for kv_heads, head_dim in set(map(config.heads_of, range(len(config.windows)))):
+        plan = plan_attention(1, 1, config.q_heads, kv_heads, head_dim, 0, dtype=dtype, device=device)
+        if not plan.supported:
+            raise ValueError(f"this model's attention is not supported: {plan.reason}")
     return dtype
 
 
@@ -83,7 +116,7 @@ def shared_or_copied(
     model: Any, device: torch.device, dtype: torch.dtype, mode: LinearMode, copy: bool
 ) -> OwnedModel | SharedModel:
     architecture, config, state = read_model(model)
-    if not copy and stray_tensor(state, device, dtype) is None:
+    if not copy and stray_tensor(state, architecture, device, dtype) is None:
         return SharedModel(model, device, dtype, mode)
     require_plain_modules(model, architecture, expected_modules(architecture, model.config))
     require_configured_frequencies(model, architecture, config)

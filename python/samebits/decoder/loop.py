@@ -39,7 +39,8 @@ class _Queued(NamedTuple):
 class Loop:
     def __init__(self, rounds: Rounds, tasks: Sequence[Task], layout: Layout) -> None:
         self._rounds, self._layout = rounds, layout
-        self._scheduler, self.unfinished = Scheduler(tasks, rounds.pages, layout.room), len(tasks)
+        room = layout.room._replace(places=min(layout.room.places, rounds.slots))
+        self._scheduler, self.unfinished = Scheduler(tasks, rounds.pages, room, rounds.shares_prefixes), len(tasks)
         # The next round is queued before the last one is read, so a GPU never waits for the host.
         self._depth = 2 if is_queued(rounds.device) and layout.host_drafter is None else 1
         self._unread: deque[_Queued] = deque()

@@ -13,10 +13,10 @@ from samebits.decoder.capture import Arena
 from samebits.decoder.drafters import DraftModel, ModelDrafter
 from samebits.decoder.draws import round_ops
 from samebits.decoder.graphs import Download, Graphs, Stopwatch, is_queued, padded_rows, power_of_two
-from samebits.decoder.pages import PAGE_SIZE
 from samebits.decoder.requests import Rows, Task
 from samebits.decoder.scheduler import UNKNOWN, Plan, Room
 from samebits.decoder.state import DeviceState, Model
+from samebits.models.blocks import CacheSize
 from samebits.models.transformer import Transformer
 from samebits.ops.attention import Schedule
 from samebits.ops.cache import kv_accept
@@ -109,18 +109,23 @@ class Report:
 class Rounds:
     """A cache, the buffers around it, and the graphs that hold their addresses."""
 
-    def __init__(self, model: Transformer, draft: DraftModel | None, size: Size, pages: int, arena: Arena) -> None:
-        self.model, self.size, self.pages, self.device = model, size, pages, model.embedding.device
-        self._cache = model.new_cache(pages, PAGE_SIZE)
-        self.drafter = None if draft is None else ModelDrafter(draft, self._cache, pages, model.config.vocab_size)
+    def __init__(self, model: Transformer, draft: DraftModel | None, size: Size, room: CacheSize, arena: Arena) -> None:
+        self.model, self.size, self.device = model, size, model.embedding.device
+        self.pages, self.slots, self._cache = room.pages, room.slots, model.new_cache(room)
+        self.drafter = None if draft is None else ModelDrafter(draft, self._cache, room, model.config.vocab_size)
         self._state = DeviceState(size.places, size.capacity, size.draft_tokens, self.device)
-        self._logits = self._cache.new_empty((size.logit_rows, model.config.vocab_size))
+        self._logits = model.embedding.new_empty((size.logit_rows, model.config.vocab_size))
         largest = Shape(Steps(top=size.top), size.places, 0, size.logit_rows, Draft(), True)
-        self._report = self._cache.new_zeros(sum(largest.report_sizes()), dtype=torch.int32)
+        self._report = model.embedding.new_zeros(sum(largest.report_sizes()), dtype=torch.int32)
         modes = {model.linear_mode, model.linear_mode if draft is None else draft.model.linear_mode}
         self._graphs = Graphs(self.device, arena, warms_up=modes != {"fixed"})
         self._sm_count = device_facts(self.device).sm_count if is_queued(self.device) else 0
         self.experience: defaultdict[Steps, Experience] = defaultdict(Experience)
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """A state has no part that stands for a prefix."""
+        return not self.model.has_states and not (self.drafter is not None and self.drafter.draft.model.has_states)
 
     def start(
         self, plan: Plan[Task], room: Room, steps: Steps, draft: Draft, proposals: Sequence[list[int]] | None,
@@ -159,7 +164,9 @@ class Rounds:
             self.drafter.write(state, drafts, draft.tree, shape.rows if shape.has_chunks else None, steps.penalizes)
 
         leaves = draft.length * draft.tree
-        inputs, draws = state.pack(Model.TARGET, drafts, leaves, shape.rows, shape.logit_rows, offsets)
+        inputs, draws = state.pack(
+            Model.TARGET, drafts, leaves, shape.rows, shape.logit_rows, offsets, self.model.has_states
+        )
         if not shape.has_chunks:
             inputs = inputs._replace(
                 wanted=None, row_offsets=inputs.row_offsets if draft.length else None, schedule=shape.schedule
@@ -178,5 +185,5 @@ class Rounds:
             log_probs(logits, top_ids, temperature=heat, out=out)
         moves = picks.new_empty((shape.entries, 2 + draft.length if draft.tree else 0))
         round_ops.accept(counts.view(2, -1), moves, *state.texts, entries, picks, draws.fields, offsets)
-        for keys, values in self._cache if draft.tree else ():
+        for keys, values in {id(cache): cache for cache in self._cache}.values() if draft.tree else ():
             kv_accept(keys, values, moves[:, 0], moves[:, 1:], block_table=inputs.block_table)

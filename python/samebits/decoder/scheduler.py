@@ -63,9 +63,10 @@ class Plan(Generic[J]):
 
 
 class Scheduler(Generic[J]):
-    def __init__(self, jobs: Iterable[J], pages: int, room: Room) -> None:
+    def __init__(self, jobs: Iterable[J], pages: int, room: Room, shares_prefixes: bool = True) -> None:
         """Each job has to fit the pages by itself."""
         self._waiting, self._room, self._pool = deque(jobs), room, PagePool(pages)
+        self._shares_prefixes = shares_prefixes
         self._running: dict[J, int] = {}  # their places, oldest first
         self._free_places = list(range(room.places - 1, -1, -1))
 
@@ -162,7 +163,8 @@ class Scheduler(Generic[J]):
         plan.logit_rows += 1 + plan.draft_rows if draws else stop - scored
         plan.has_chunks = True
         # A layer writes every row's keys before any row attends, so even this round's later jobs can share them.
-        self._pool.list_pages(job.lease, job.text, stop)
+        if self._shares_prefixes:
+            self._pool.list_pages(job.lease, job.text, stop)
         job.planned = None if draws else stop
         job.unread += 1
         job.ahead += 1 + plan.draft_rows if draws else 0

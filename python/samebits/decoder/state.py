@@ -13,7 +13,7 @@ from samebits.decoder.graphs import is_queued, upload
 from samebits.decoder.pages import PAGE_SIZE, pages_for
 from samebits.decoder.requests import Task
 from samebits.decoder.scheduler import Plan
-from samebits.models.blocks import PassInputs
+from samebits.models.blocks import PassInputs, Recurrence
 
 _PADDING = (-1, 0, 0, 0)
 
@@ -30,11 +30,12 @@ class DeviceState:
     """All of it lies in one buffer, so that whatever a plan changes travels in one copy."""
 
     def __init__(self, places: int, capacity: int, draft_tokens: int, device: torch.device) -> None:
-        widths = [capacity, 1, 1, SETTINGS_WORDS, pages_for(capacity), len(_PADDING), draft_tokens, draft_tokens]
+        widths = [capacity, 1, 1, SETTINGS_WORDS, pages_for(capacity), len(_PADDING), draft_tokens, draft_tokens, 1, 1]
         self._buffer = torch.zeros(places * sum(widths), dtype=torch.int32, device=device)
         parts = self._buffer.split_with_sizes([places * width for width in widths])
         tables = [part.view(places, width) for part, width in zip(parts, widths, strict=True)]
-        tokens, lengths, limits, self._settings, self._pages, self.entries, self.drafts, self.leaves = tables
+        tokens, lengths, limits, self._settings, self._pages, self.entries, self.drafts, self.leaves = tables[:-2]
+        self._held = parts[-2:]  # by the target's states, and by those of a model with its own cache
         self.texts = Texts(tokens, lengths[:, 0], limits[:, 0])
         self._entries: list[int] = []
 
@@ -66,14 +67,22 @@ class DeviceState:
         self._entries = padded
 
     def pack(
-        self, model: Model, drafts: Tensor, leaves: int, rows: int, logit_rows: int, logit_offsets: Tensor
+        self,
+        model: Model,
+        drafts: Tensor,
+        leaves: int,
+        rows: int,
+        logit_rows: int,
+        logit_offsets: Tensor,
+        has_states: bool,
     ) -> tuple[PassInputs, Draws]:
         """A pass over as many entries as `drafts` has. Where the host can see how many rows it has, it has no more."""
         new, entries = self._buffer.new_empty, len(drafts)
         fields, draws, settings = new((4, rows)), new((6, logit_rows)), new((logit_rows, SETTINGS_WORDS))
         block_table, row_offsets, seq_lens = new((entries, self._pages.shape[1])), new(entries + 1), new(entries)
+        states, held = new((len(Recurrence._fields), entries * has_states)), self._held[model == Model.WITH_OWN_CACHE]
         round_ops.pack(
-            fields, draws, settings, block_table, row_offsets, logit_offsets, seq_lens, *self.texts,
+            fields, draws, settings, block_table, row_offsets, logit_offsets, seq_lens, states, held, *self.texts,
             self.entries[:entries], drafts, self.leaves[:entries, :leaves], self._pages, self._settings, PAGE_SIZE,
             int(model),
         )  # fmt: skip
@@ -81,5 +90,14 @@ class DeviceState:
             rows, logit_rows = max(int(row_offsets[-1]), 1), int(logit_offsets[-1])
             fields, draws, settings = fields[:, :rows], draws[:, :logit_rows], settings[:logit_rows]
         tokens, positions, slots, parents = fields
-        inputs = PassInputs(tokens, positions, slots, row_offsets, seq_lens, block_table, wanted=draws[0])
+        inputs = PassInputs(
+            tokens,
+            positions,
+            slots,
+            row_offsets,
+            seq_lens,
+            block_table,
+            wanted=draws[0],
+            recurrence=Recurrence(*states),
+        )
         return inputs._replace(parents=parents) if leaves else inputs, Draws(draws, settings)

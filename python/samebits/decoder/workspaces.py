@@ -13,6 +13,7 @@ from samebits.decoder.memory import free_bytes, share_for_cache
 from samebits.decoder.pages import PAGE_SIZE, pages_for
 from samebits.decoder.requests import Task
 from samebits.decoder.rounds import Rounds, Size
+from samebits.models.blocks import CacheSize
 from samebits.models.sources import finish_queued_work
 from samebits.models.transformer import Transformer
 
@@ -85,21 +86,25 @@ class Workspaces:
                 return
         held = space.rounds = None  # frees the old cache before the new one is made
         space.asked_pages = pages
-        if self._cache_tokens is None:
-            device = model.embedding.device
-            page_bytes = PAGE_SIZE * (
-                model.token_bytes + (draft.model.token_bytes if draft and not draft.is_self else 0)
-            )
+        models = [model, *([draft.model] if draft and not draft.is_self else [])]
+        page_bytes, slot_bytes = (
+            sum(each.cache_bytes(CacheSize(count, PAGE_SIZE, 1 - count, size.draft_tokens)) for each in models)
+            for count in (1, 0)
+        )
+        slots, device = size.places, model.embedding.device
+        if self._cache_tokens is None or slot_bytes:
             free = free_bytes(device)
-            _require_fit(
-                longest,
-                free // page_bytes,
-                f"{free / 1e6:,.0f} MB are free, and a token takes {page_bytes // PAGE_SIZE:,} bytes",
-            )
-            spare = free - size.logit_rows * model.config.vocab_size * _BYTES_FOR_A_LOGIT
-            pages = max(min(pages, share_for_cache(device, spare) // page_bytes), pages_for(longest.limit - 1))
+            share = share_for_cache(device, free - size.logit_rows * model.config.vocab_size * _BYTES_FOR_A_LOGIT)
+            if slot_bytes:  # states leave the keys half the memory, if those can use it
+                slots = max(min(slots, max(share // 2, share - pages * page_bytes) // slot_bytes), 1)
+            if self._cache_tokens is None and page_bytes:
+                why = f"{free / 1e6:,.0f} MB are free, and a token takes {page_bytes // PAGE_SIZE:,} bytes"
+                _require_fit(longest, (free - slots * slot_bytes) // page_bytes, why)
+                pages = max(min(pages, (share - slots * slot_bytes) // page_bytes), pages_for(longest.limit - 1))
         with torch.inference_mode():
-            space.rounds = Rounds(model, draft, size, pages, space.arena)
+            space.rounds = Rounds(
+                model, draft, size, CacheSize(pages, PAGE_SIZE, slots, size.draft_tokens), space.arena
+            )
 
 
 def _require_fit(task: Task, pages: int, why: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from samebits.models.blocks import Layer
+from samebits.models.blocks import Layer, LayerInputs
 from samebits.models.config import ModelConfig
 from samebits.models.parts import Parts
 
@@ -24,6 +24,10 @@ class Architecture:
     """The module that holds `embed_tokens`, `layers`, `norm` and `rotary_emb`."""
     unused: tuple[str, ...] = ()
     """Modules that play no part in text."""
+    wide: tuple[str, ...] = ()
+    """How the names end of the tensors that run in float32, whatever the model's dtype."""
+    layer_inputs: Callable[[Parts], LayerInputs | None] | None = None
+    """From the trunk's parts."""
     own_code: str | None = None
     """What `auto_map` may name: the makers' code, which transformers has taken in."""
 

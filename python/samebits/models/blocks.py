@@ -7,18 +7,37 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from samebits.models.config import ModelConfig
-from samebits.ops.attention import Schedule, attention
-from samebits.ops.cache import rope_kv_write
+from samebits.ops.attention import Schedule
 from samebits.ops.gradients.roundings import add_scaled
 from samebits.ops.linear import LinearMode, linear
 from samebits.ops.quantized_weight import QuantizedWeight
-from samebits.ops.rows import add_rmsnorm, embed, gated_silu, rmsnorm, rope
+from samebits.ops.rows import add_rmsnorm, embed, gated_silu, rmsnorm
 
 _SMALL_MATRIX_BYTES, _FEW_ROWS = 24 << 20, 8
+
+
+LayerCache = Sequence[Tensor]
+
+
+class CacheSize(NamedTuple):
+    pages: int
+    page_size: int
+    slots: int = 1
+    """For states, of which each running sequence has one."""
+    draft_tokens: int = 0
+
+
+class Recurrence(NamedTuple):
+    """`gated_delta`'s arguments, each `[batch]`. The last two are for drafts."""
+
+    slots: Tensor
+    """Or `[layers, batch]`."""
+    positions: Tensor
+    held: Tensor | None = None
+    settled: Tensor | None = None
 
 
 class PassInputs(NamedTuple):
@@ -33,6 +52,7 @@ class PassInputs(NamedTuple):
     wanted: Tensor | None = None  # the rows whose final states are needed; `None` is all
     parents: Tensor | None = None  # [rows], for tree drafts
     schedule: Schedule | None = None  # attention's
+    recurrence: Recurrence | None = None
 
 
 @dataclass(frozen=True)
@@ -55,8 +75,13 @@ class Projection:
     def product(self, x: Tensor, mode: LinearMode, later: "Projection | None", out: Tensor | None) -> Tensor:
         return linear(
             x, self.weight, self.bias, mode=mode, constant_weight=self.is_constant,
-            next_weight=later.weight if later else None, out=out,
+            next_weight=later.weight if later and later.weight.dtype == x.dtype else None, out=out,
         )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Unquantized(Projection):
+    """A small one whose results choose or weigh others, so that a small error in them would count for much."""
 
 
 class Adapter(NamedTuple):
@@ -78,15 +103,33 @@ def project_all(parts: Projections, x: Tensor, mode: LinearMode, later: Projecti
     return [part(x, mode, following) for part, following in zip(parts, (*parts[1:], later), strict=True)]
 
 
+def project_apart(
+    parts: Projections, widths: list[int], x: Tensor, mode: LinearMode, later: Projection | None
+) -> Sequence[Tensor]:
+    """One result of each width."""
+    results = project_all(parts, x, mode, later)
+    return results[0].split_with_sizes(widths, -1) if len(results) == 1 else results
+
+
+@dataclass(frozen=True)
+class Learned:
+    """A tensor that a block uses as it is."""
+
+    tensor: Tensor
+
+
 @dataclass(frozen=True)
 class Norm:
     weight: Tensor
+    eps: float | None = None
+    """In place of the configuration's."""
 
     def __call__(self, x: Tensor, config: ModelConfig, update: Tensor | None = None) -> Tensor:
         """The norm of `x`, once the update has been added to it in place."""
+        eps = self.eps or config.norm_eps
         if update is None:
-            return rmsnorm(x, self.weight, config.norm_eps, weight_offset=config.norm_offset)
-        return add_rmsnorm(x, update, self.weight, config.norm_eps, weight_offset=config.norm_offset)
+            return rmsnorm(x, self.weight, eps, weight_offset=config.norm_offset)
+        return add_rmsnorm(x, update, self.weight, eps, weight_offset=config.norm_offset)
 
 
 class Mlp(Protocol):
@@ -107,54 +150,25 @@ class LayerPass(NamedTuple):
     inputs: PassInputs
     number: int
     inv_freq: Tensor
-    cache: Tensor
-    """`[keys or values, pages, Hkv, page size, D]`."""
+    cache: LayerCache
+    own_input: Tensor | None = None
+    """For a model that gives each layer one, `[rows, width]`."""
 
 
-@dataclass(frozen=True)
-class Attention:
-    qkv: Projections
-    out: Projection
-    q_norm: Norm | None = None
-    k_norm: Norm | None = None
+class Mixer(Protocol):
+    """What lets a layer's rows see earlier ones."""
 
-    def heads(self, x: Tensor, config: ModelConfig, mode: LinearMode, later: Projection | None) -> list[Tensor]:
-        """q, k and v, each `[..., heads, D]`, before their norms."""
-        parts = [torch.unflatten(part, -1, (-1, config.head_dim)) for part in project_all(self.qkv, x, mode, later)]
-        counts = [config.q_heads, config.kv_heads, config.kv_heads]
-        return list(parts[0].split_with_sizes(counts, -2)) if len(parts) == 1 else parts
+    @property
+    def first(self) -> Projection: ...
 
-    def normalized(self, q: Tensor, k: Tensor, config: ModelConfig) -> Sequence[Tensor]:
-        """This and `rotated` are the steps of `attend`'s fused op, with its bits, for a pass that needs gradients."""
-        return [x if norm is None else norm(x, config) for x, norm in ((q, self.q_norm), (k, self.k_norm))]
+    @property
+    def out(self) -> Projection: ...
 
-    @staticmethod
-    def rotated(x: Tensor, positions: Tensor, inv_freq: Tensor, config: ModelConfig, number: int) -> Tensor:
-        """Of `x [B, n, heads, D]`. Each token goes in as a sequence, so that the result has tokens first too."""
-        factor, each = config.rotaries[number].attention_factor, positions.expand(x.shape[:2]).flatten()
-        return rope(x.flatten(0, 1)[:, :, None], each, inv_freq, attention_factor=factor).view(x.shape)
+    def new_cache(self, like: Tensor, config: ModelConfig, number: int, size: CacheSize) -> LayerCache:
+        """Uninitialised: dead slots may hold anything."""
 
     def attend(self, x: Tensor, at: LayerPass, later: Projection) -> Tensor:
-        """Caches the rows' keys and values, and returns what `out` takes."""
-        config, inputs = at.config, at.inputs
-        q, k, v = (each.transpose(0, 1)[None] for each in self.heads(x, config, at.mode, later))
-        q_weight, k_weight = (None if norm is None else norm.weight for norm in (self.q_norm, self.k_norm))
-        keys, values = at.cache.unbind()
-        rope_kv_write(
-            keys, values, q, k, v, inputs.positions[None], at.inv_freq, slots=inputs.slots[None], q_weight=q_weight,
-            k_weight=k_weight, eps=config.norm_eps, weight_offset=config.norm_offset,
-            attention_factor=config.rotaries[at.number].attention_factor, out=q,
-        )  # fmt: skip
-        attended = x.new_empty((x.shape[0], config.q_heads * config.head_dim))
-        out = attended.view(1, x.shape[0], -1, config.head_dim).transpose(1, 2)
-        if inputs.row_offsets is None:
-            q, out = q.transpose(0, 2), out.transpose(0, 2)
-        attention(
-            q, keys, values, inputs.seq_lens, block_table=inputs.block_table, scale=config.attention_scale,
-            window=config.windows[at.number], row_offsets=inputs.row_offsets,
-            parents=None if inputs.parents is None else inputs.parents[None], schedule=inputs.schedule, out=out,
-        )  # fmt: skip
-        return attended
+        """Caches what later rows need of these, and returns what `out` takes."""
 
 
 @dataclass(frozen=True)
@@ -178,7 +192,7 @@ class Layer:
     """Attention and an MLP, each of which adds to the residual. Each has a norm before it, and may have one after."""
 
     attention_norm: Norm
-    attention: Attention
+    attention: Mixer
     mlp_norm: Norm
     mlp: Mlp
     after_attention_norm: Norm | None = None
@@ -186,7 +200,7 @@ class Layer:
 
     def __call__(
         self, residual: Tensor, update: Tensor | None, at: LayerPass, later: Projection, wanted: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor | None]:
         """The residual and the update that is still to be added to it, before this layer and after it.
 
         Once every row's keys are cached, only the `wanted` rows go on.
@@ -198,10 +212,20 @@ class Layer:
         attended = self.attention.attend(self.attention_norm(residual, config, update), at, after_qkv)
         if wanted is not None:
             attended, residual = embed(attended, wanted), embed(residual, wanted)
+            at = at if at.own_input is None else at._replace(own_input=embed(at.own_input, wanted))
         update = out(attended, at.mode, after_out)
         if self.after_attention_norm is not None:
             update = self.after_attention_norm(update, config)
-        update = self.mlp(self.mlp_norm(residual, config, update), config, at.mode, later)
-        if self.after_mlp_norm is not None:
-            update = self.after_mlp_norm(update, config)
-        return residual, update
+        return self.after_attention(residual, update, at, later)
+
+    def after_attention(
+        self, residual: Tensor, update: Tensor, at: LayerPass, later: Projection
+    ) -> tuple[Tensor, Tensor | None]:
+        update = self.mlp(self.mlp_norm(residual, at.config, update), at.config, at.mode, later)
+        return residual, update if self.after_mlp_norm is None else self.after_mlp_norm(update, at.config)
+
+
+class LayerInputs(Protocol):
+    """Makes each layer's own input, `[rows, layers, width]`."""
+
+    def __call__(self, tokens: Tensor, embedded: Tensor, config: ModelConfig, mode: LinearMode) -> Tensor: ...

@@ -20,7 +20,7 @@ from samebits.models.folder import (
     require_one_model,
 )
 
-__all__ = ["ModelName", "load_config", "load_tokenizer", "load_transformers_model", "loading"]
+__all__ = ["ModelName", "load_config", "load_tokenizer", "load_transformers_model", "loading", "require_end_tokens"]
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def loading(what: str, name: ModelName, texts: Sequence[str], revision: str | No
         logging.set_verbosity(verbosity)
 
 
-def _require_end_tokens(model: Any) -> None:
+def require_end_tokens(model: Any) -> None:
     ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     if ends is not None and not all(isinstance(end, int) for end in (ends if isinstance(ends, list) else [ends])):
         raise ValueError(f"eos_token_id needs to be an integer or a list of them, got {ends!r}")
@@ -97,7 +97,7 @@ def load_transformers_model(
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
-        _require_end_tokens(model)
+        require_end_tokens(model)
     faults = {
         "lacks": report["missing_keys"],
         "has the wrong shape for": [entry[0] for entry in report["mismatched_keys"]],

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samebits.models.rotary import Rotary, read_rotary
+from samebits.models.rotary import Rotary, head_size, layer_config, read_rotary
+from samebits.ops.experts import Activation, Scoring
 
 SILU = ("silu", "swish")
-FULL, SLIDING = "full_attention", "sliding_attention"
+GELU = ("gelu_pytorch_tanh", "gelu_new")
+FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 
 # Settings that change a model's arithmetic, and the values that the blocks implement unless an architecture says
 # otherwise. Absent is always fine.
@@ -28,10 +30,39 @@ _USUAL_VALUES: dict[str, Collection[object]] = {
 
 
 class Routing(NamedTuple):
-    """The arguments of `route`."""
+    """The options of `route`, and then those of `experts`."""
 
     top_k: int
     normalize: bool = True
+    scoring: Scoring = "softmax"
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
+    activation: Activation = "silu"
+    alpha: float = 0.0
+    limit: float = 0.0
+
+
+class DeltaSizes(NamedTuple):
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+    @property
+    def widths(self) -> list[int]:
+        """Of a row's q, k and v."""
+        return [self.key_heads * self.key_dim] * 2 + [self.value_heads * self.value_dim]
+
+
+class LatentSizes(NamedTuple):
+    """`ModelConfig.head_dim` counts the rotary columns."""
+
+    rank: int
+    key_dim: int
+    value_dim: int
+    interleaved: bool
 
 
 @dataclass(frozen=True)
@@ -54,12 +85,30 @@ class ModelConfig:
     embedding_scale: float = 1.0
     routing: Routing | None = None
     """Of the layers that have experts."""
+    delta: DeltaSizes | None = None
+    """Of the gated delta layers, which keep a state in place of keys."""
+    latent: LatentSizes | None = None
+    layer_heads: tuple[tuple[int, int], ...] = ()
+    """Each layer's `kv_heads` and `head_dim`, where they differ."""
+    key_sources: tuple[int, ...] = ()
+    """For each layer, the one whose keys and values it attends to, where some have none of their own."""
+    logit_cap: float | None = None
     adapter_scales: tuple[tuple[str, float], ...] = field(default=(), repr=False)
     """Each module that has a LoRA adapter, and what multiplies that adapter's result."""
 
-    def embedding_scale_in(self, dtype: torch.dtype) -> float:
-        """Rounded to the model's dtype, as it was in training."""
-        return torch.tensor(self.embedding_scale, device="cpu", dtype=torch.float32).to(dtype).item()
+    def heads_of(self, layer: int) -> tuple[int, int]:
+        return self.layer_heads[layer] if self.layer_heads else (self.kv_heads, self.head_dim)
+
+
+def rounded_to(dtype: torch.dtype, scale: float) -> float:
+    """An embedding's scale has the model's dtype, as it had in training."""
+    return torch.tensor(scale, device="cpu", dtype=torch.float32).to(dtype).item()
+
+
+def require_at_most(config: Any, **limits: int) -> None:
+    for name, most in limits.items():
+        if (value := getattr(config, name)) > most:
+            raise ValueError(f"the setting {name}={value} is not supported: the most is {most}")
 
 
 def require_settings(config: Any, **values: Collection[object] | None) -> None:
@@ -92,11 +141,12 @@ def usual_config(config: Any, kinds: Sequence[str], **more: Any) -> ModelConfig:
     if SLIDING in kinds and (window is None or window < 1):
         raise ValueError(f"sliding layers need a sliding_window of 1 or more, got {window}")
     rotaries = {kind: read_rotary(config, kind if kind in ropes else None) for kind in set(kinds)}
+    first = layer_config(config, kinds[0])
     return ModelConfig(
         vocab_size=config.vocab_size,
         q_heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        kv_heads=first.num_key_value_heads,
+        head_dim=head_size(first),
         norm_eps=config.rms_norm_eps,
         context=min(_context(int(config.max_position_embeddings), ropes.get(kind, ropes)) for kind in kinds),
         windows=tuple(window if kind == SLIDING else None for kind in kinds),

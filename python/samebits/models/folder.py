@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -119,6 +120,16 @@ def _shards(index: Path) -> set[str]:
     if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise ValueError(f"{index.name} is damaged: it needs a weight_map from tensors to files")
     return set(files.values())
+
+
+def safetensors_files(name: str, revision: str | None) -> Iterator[str]:
+    """The paths of a model's weights, each downloaded as it is asked for."""
+    find = partial(import_extra("transformers").utils.cached_file, name, revision=revision)
+    whole, index = next(iter(_WEIGHTS.items()))
+    if found := find(whole, _raise_exceptions_for_missing_entries=False):
+        yield found
+    else:
+        yield from map(find, sorted(_shards(Path(find(index)))))
 
 
 def require_one_model(folder: Path) -> None:

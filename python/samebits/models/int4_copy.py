@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.models.blocks import Projection, Projections
-from samebits.models.mixture import Experts, Router
+from samebits.models.blocks import Projection, Projections, Unquantized
+from samebits.models.config import ModelConfig
+from samebits.models.mixture import Experts
+from samebits.models.stored import Weight, pieces_of, values_of
 from samebits.models.transformer import Transformer
-from samebits.models.weights import Weight, values_of
 from samebits.ops.experts import Routes
 from samebits.ops.linear import LinearMode
 from samebits.ops.packing import TILE
@@ -31,8 +32,9 @@ class _Widened(Projection):
 
 @dataclass(frozen=True)
 class _Int4Experts(Experts):
-    def __call__(self, x: Tensor, routes: Routes) -> Tensor:
-        return super().__call__(x.to(self.gate.dtype), routes).to(x.dtype)
+    def __call__(self, x: Tensor, routes: Routes, config: ModelConfig) -> Tensor:
+        narrow = Experts(self.gate, self.up, self.down, tuple(bias.to(self.gate.dtype) for bias in self.biases))
+        return narrow(x.to(self.gate.dtype), routes, config).to(x.dtype)
 
 
 class Int4Copy:
@@ -45,9 +47,14 @@ class Int4Copy:
 
     @staticmethod
     def bytes_for(original: Transformer) -> int:
-        weights = [stored.value for stored in original.stored if stored.value is not original.embedding]
+        weights = [
+            piece
+            for stored in original.stored
+            if "embed_tokens" not in min(stored.lengths)
+            for _, piece in pieces_of(stored.value)
+        ]
         weights += [original.lm_head] if original.lm_head is original.embedding else []
-        counts = (prod(weight.shape) for weight in weights if len(weight.shape) > 1 and not _is_int4(weight))
+        counts = (prod(weight.shape) for weight in weights if len(weight.shape) > 1 and not _has_4_bits(weight))
         return int(sum(counts) * _BYTES_FOR_A_WEIGHT)
 
     def refresh(self) -> None:
@@ -64,12 +71,12 @@ class Int4Copy:
 
     def _copied(self, part: Any) -> Any:
         """Of any part of a model. Matrices with one input are joined where they can be, since that saves launches."""
-        if isinstance(part, Experts) and not _is_int4(part.gate):
+        if isinstance(part, Experts) and not _has_4_bits(part.gate):
             stacks = [(_quantized(original), original) for original in (part.gate, part.up, part.down)]
             self._stacks += stacks
-            return _Int4Experts(*(stack for stack, _ in stacks))
+            return _Int4Experts(stacks[0][0], stacks[1][0], stacks[2][0], part.biases)
         if isinstance(part, Projection):
-            if _is_int4(part.weight) or isinstance(part, Router):
+            if _has_4_bits(part.weight) or isinstance(part, Unquantized):
                 return part
             return self._joined((part,))
         if isinstance(part, tuple):
@@ -83,14 +90,16 @@ class Int4Copy:
         return copy
 
 
-def _is_int4(weight: Weight) -> bool:
-    return isinstance(weight, QuantizedWeight) and weight.format == "int4"
+def _has_4_bits(weight: Weight) -> bool:
+    return isinstance(weight, QuantizedWeight) and weight.format != "float8"
 
 
 def _can_join(parts: tuple[Any, ...]) -> bool:
     return (
         len(parts) > 1
-        and all(isinstance(part, Projection) and not _is_int4(part.weight) and part.adapter is None for part in parts)
+        and all(
+            isinstance(part, Projection) and not _has_4_bits(part.weight) and part.adapter is None for part in parts
+        )
         and all(part.weight.shape[0] % TILE == 0 for part in parts[:-1])
         and len({part.bias is None for part in parts}) == 1
     )

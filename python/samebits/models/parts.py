@@ -2,7 +2,9 @@
 
 from typing import Protocol
 
-from samebits.models.blocks import Norm, Projection, Projections
+from samebits.models.blocks import Learned, Norm, Projection, Projections, Unquantized
+from samebits.models.delta import GatedNorm
+from samebits.models.latent import Expansion
 from samebits.models.mixture import Experts, Router
 
 
@@ -14,13 +16,25 @@ class Parts(Protocol):
 
     def has(self, module: str) -> bool: ...
 
-    def norm(self, module: str) -> Norm: ...
+    def learned(self, name: str) -> Learned: ...
+
+    def norm(self, module: str, eps: float | None = None) -> Norm: ...
+
+    def bare_norm(self, module: str, like: Norm) -> Norm:
+        """One without a weight, as wide as that other."""
+
+    def gated_norm(self, module: str) -> GatedNorm: ...
 
     def projection(self, module: str) -> Projection: ...
 
     def projections(self, *modules: str) -> Projections:
         """Several that take one input."""
 
-    def router(self, module: str) -> Router: ...
+    def unquantized(self, module: str) -> Unquantized: ...
 
-    def experts(self, module: str) -> Experts: ...
+    def expansion(self, module: str) -> Expansion: ...
+
+    def router(self, module: str, choice_bias: str | None = None) -> Router: ...
+
+    def experts(self, module: str, is_woven: bool = False) -> Experts:
+        """Woven ones have biases too."""

@@ -20,6 +20,15 @@ class Rotary(NamedTuple):
     attention_factor: float
 
 
+def layer_config(config: Any, layer_type: str | None) -> Any:
+    """The configuration as that kind of layer sees it."""
+    return config.per_layer_config[layer_type] if layer_type and getattr(config, "is_heterogeneous", False) else config
+
+
+def head_size(config: Any) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+
 def read_rotary(config: Any, layer_type: str | None = None) -> Rotary:
     """From a transformers configuration. `layer_type` chooses, where each kind of layer has its own parameters."""
     rope = config.rope_parameters if layer_type is None else config.rope_parameters[layer_type]
@@ -27,11 +36,13 @@ def read_rotary(config: Any, layer_type: str | None = None) -> Rotary:
         raise ValueError(f"rope_type {kind} is not supported; these are: {', '.join(ROPE_TYPES)}")
     if kind in ("yarn", "longrope") and rope.get("factor") is None:
         rope = {**rope, "factor": config.max_position_embeddings / rope["original_max_position_embeddings"]}
+    if kind == "proportional":
+        rope = {"factor": 1.0, **rope}
     for name in ("rope_theta", *(() if kind == "default" else ("factor",))):
         if not 0 < rope[name] < math.inf:
             raise ValueError(f"the setting {name} needs to be finite and above 0, got {rope[name]}")
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    size = int(head_dim * (rope.get("partial_rotary_factor") or 1))
+    share = 1 if kind == "proportional" else rope.get("partial_rotary_factor") or 1
+    size = int(head_size(layer_config(config, layer_type)) * share)
     powers = [_float32(_power(_float32(rope["rope_theta"]), _float32(i / size))) for i in range(0, size, 2)]
     return ROPE_TYPES[kind](rope, powers)
 
@@ -42,6 +53,12 @@ def _default(_: Parameters, powers: list[float]) -> Rotary:
 
 def _linear(rope: Parameters, powers: list[float]) -> Rotary:
     return Rotary(tuple(_over(_over(1, power), rope["factor"]) for power in powers), 1.0)
+
+
+def _proportional(rope: Parameters, powers: list[float]) -> Rotary:
+    """The whole head is paired, and only the fastest pairs turn."""
+    turning = int(rope.get("partial_rotary_factor", 1) * len(powers))
+    return Rotary(_linear(rope, powers[:turning]).inv_freq + (0.0,) * (len(powers) - turning), 1.0)
 
 
 def _llama3(rope: Parameters, powers: list[float]) -> Rotary:
@@ -61,6 +78,11 @@ def _llama3(rope: Parameters, powers: list[float]) -> Rotary:
     return Rotary(tuple(scaled(_over(1, power)) for power in powers), 1.0)
 
 
+def sharpening(factor: float, strength: float) -> float:
+    """What YaRN multiplies q and k by."""
+    return 1.0 if factor <= 1 else 0.1 * strength * _log(factor) + 1.0
+
+
 def _yarn(rope: Parameters, powers: list[float]) -> Rotary:
     """As `_llama3`, but the blend is linear in the pair's index, and attention is sharpened."""
     factor, size = rope["factor"], 2 * len(powers)
@@ -78,12 +100,11 @@ def _yarn(rope: Parameters, powers: list[float]) -> Rotary:
         kept = _plus(1, -min(max(_over(_plus(pair, -first), (last - first) or 0.001), 0), 1))
         return _plus(_times(_over(1, _times(factor, power)), _plus(1, -kept)), _times(_over(1, power), kept))
 
-    def sharpening(strength: float) -> float:
-        return 1.0 if factor <= 1 else 0.1 * strength * _log(factor) + 1.0
-
     if (attention_factor := rope.get("attention_factor")) is None:
         ours, overall = rope.get("mscale"), rope.get("mscale_all_dim")
-        attention_factor = sharpening(ours) / sharpening(overall) if ours and overall else sharpening(1)
+        attention_factor = (
+            sharpening(factor, ours) / sharpening(factor, overall) if ours and overall else sharpening(factor, 1)
+        )
     return Rotary(tuple(scaled(pair, power) for pair, power in enumerate(powers)), float(attention_factor))
 
 
@@ -102,6 +123,7 @@ def _longrope(rope: Parameters, powers: list[float]) -> Rotary:
 ROPE_TYPES: dict[str, Callable[[Parameters, list[float]], Rotary]] = {
     "default": _default,
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

@@ -5,18 +5,19 @@ and the ranks all-gather what they computed. That is four gathers in a layer, in
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from samebits.models.blocks import GatedMlp, Layer, Mlp, Norm, Projection, Projections
+from samebits.models.attention import Attention
+from samebits.models.blocks import GatedMlp, Learned, Projection, Projections, Unquantized
 from samebits.models.config import ModelConfig
-from samebits.models.mixture import Experts, Mixture, Router
+from samebits.models.delta import DeltaRule
+from samebits.models.stored import values_of
 from samebits.models.transformer import Transformer
-from samebits.models.weights import values_of
 from samebits.ops.linear import LinearMode
 
 Gather = Callable[[Tensor], Tensor]
@@ -47,6 +48,8 @@ class _Gathered(Projection):
 
 def share_of_heads(config: ModelConfig, ranks: int) -> ModelConfig:
     """One rank's. With fewer KV heads than ranks, several ranks hold each."""
+    if config.latent is not None or config.layer_heads:
+        raise ValueError("DeepSeek-V3 and Gemma 4 are not supported")
     if config.q_heads % ranks or (config.kv_heads % ranks and ranks % config.kv_heads):
         raise ValueError(
             f"{ranks} ranks cannot share {config.q_heads} query heads and {config.kv_heads} KV heads evenly"
@@ -55,7 +58,7 @@ def share_of_heads(config: ModelConfig, ranks: int) -> ModelConfig:
 
 
 def shard(whole: Transformer, rank: Rank) -> Transformer:
-    """A copy of the rank's share, on its device. Every rank holds the embedding, the norms and all the experts."""
+    """A copy of the rank's share, on its device. Every rank holds the embedding, norms, experts and states."""
     embedding = whole.embedding.to(rank.device, copy=True)
     if whole.lm_head is whole.embedding and rank.ranks == 1:
         output = Projection(embedding, None)
@@ -64,9 +67,9 @@ def shard(whole: Transformer, rank: Rank) -> Transformer:
     frequencies = {id(each): each.to(rank.device) for each in whole.inv_freqs}
     return replace(
         whole, config=share_of_heads(whole.config, rank.ranks), embedding=embedding,
-        layers=tuple(_layer(layer, whole.config, rank) for layer in whole.layers),
+        layers=_share(whole.layers, whole.config, rank),
         inv_freqs=tuple(frequencies[id(each)] for each in whole.inv_freqs),
-        final_norm=_copied(whole.final_norm, rank), lm_head=values_of(output.weight), output=output,
+        final_norm=_share(whole.final_norm, whole.config, rank), lm_head=values_of(output.weight), output=output,
         stored=(),
     )  # fmt: skip
 
@@ -85,45 +88,44 @@ class _Span(NamedTuple):
         return cls(start + min(number * size, width), start + min((number + 1) * size, width), size)
 
 
-def _copied(norm: Norm, rank: Rank) -> Norm:
-    return Norm(norm.weight.to(rank.device, copy=True))
+def _share(part: Any, config: ModelConfig, rank: Rank) -> Any:
+    """Of any part of a model."""
+    if isinstance(part, Tensor):
+        return part.to(rank.device, copy=True)
+    if isinstance(part, tuple):
+        return tuple(_share(each, config, rank) for each in part)
+    if not is_dataclass(part) or isinstance(part, type):
+        return part
+    divided: dict[str, Any] = {}
+    if isinstance(part, Attention):
+        divided = _heads(part, config, rank)
+    elif isinstance(part, GatedMlp):
+        inner = part.down.weight.shape[1]
+        halves = [_Span.of(start, inner, rank.number, rank.ranks) for start in (0, inner)]
+        divided = {"gate_up": (_rows(part.gate_up, halves, rank.device),), "down": _by_outputs(part.down, rank, True)}
+    elif isinstance(part, DeltaRule):
+        divided = {"inputs": (_by_outputs(part.inputs, rank, False),)}
+    elif isinstance(part, Projection) and not isinstance(part, Unquantized):
+        return _by_outputs(part, rank, gathers_input=False)
+    others = (field.name for field in fields(part) if field.name not in divided)
+    return replace(part, **divided, **{name: _share(getattr(part, name), config, rank) for name in others})
 
 
-def _layer(layer: Layer, config: ModelConfig, rank: Rank) -> Layer:
-    def copied(norm: Norm | None) -> Norm | None:
-        return None if norm is None else _copied(norm, rank)
-
-    q, kv = config.q_heads * config.head_dim, config.kv_heads * config.head_dim
+def _heads(attention: Attention, config: ModelConfig, rank: Rank) -> dict[str, Any]:
+    q, kv = config.q_heads * config.head_dim * (1 + attention.is_gated), config.kv_heads * config.head_dim
     kv_count = min(rank.ranks, config.kv_heads)
     heads = [_Span.of(0, q, rank.number, rank.ranks)]
     heads += [_Span.of(start, kv, rank.number * kv_count // rank.ranks, kv_count) for start in (q, q + kv)]
-    attention = replace(
-        layer.attention, qkv=(_rows(layer.attention.qkv, heads, rank.device),),
-        out=_by_outputs(layer.attention.out, rank, gathers_input=True), q_norm=copied(layer.attention.q_norm),
-        k_norm=copied(layer.attention.k_norm),
-    )  # fmt: skip
-    mlp = _mlp(layer.mlp, rank)
-    return Layer(
-        _copied(layer.attention_norm, rank), attention, _copied(layer.mlp_norm, rank), mlp,
-        copied(layer.after_attention_norm), copied(layer.after_mlp_norm),
-    )  # fmt: skip
+    divided = {"qkv": (_rows(attention.qkv, heads, rank.device),), "out": _by_outputs(attention.out, rank, True)}
+    if attention.sinks is None:
+        return divided
+    return divided | {"sinks": Learned(_share(attention.sinks.tensor.chunk(rank.ranks)[rank.number], config, rank))}
 
 
-def _mlp(mlp: Mlp, rank: Rank) -> Mlp:
-    if isinstance(mlp, Mixture):
-        whole = (mlp.router.weight, mlp.experts.gate, mlp.experts.up, mlp.experts.down)
-        router, *stacks = (values_of(each).to(rank.device, copy=True) for each in whole)
-        return Mixture(Router(router, None), Experts(*stacks))
-    assert isinstance(mlp, GatedMlp)
-    inner = mlp.down.weight.shape[1]
-    halves = [_Span.of(start, inner, rank.number, rank.ranks) for start in (0, inner)]
-    down = _by_outputs(mlp.down, rank, gathers_input=True)
-    return replace(mlp, gate_up=(_rows(mlp.gate_up, halves, rank.device),), down=down)
-
-
-def _by_outputs(whole: Projection, rank: Rank, gathers_input: bool) -> Projection:
-    outputs = whole.weight.shape[0]
-    own = _rows((whole,), [_Span.of(0, outputs, rank.number, rank.ranks)], rank.device)
+def _by_outputs(whole: Projection | Projections, rank: Rank, gathers_input: bool) -> Projection:
+    parts = whole if isinstance(whole, tuple) else (whole,)
+    outputs = sum(part.weight.shape[0] for part in parts)
+    own = _rows(parts, [_Span.of(0, outputs, rank.number, rank.ranks)], rank.device)
     return own if rank.ranks == 1 else _Gathered(own.weight, own.bias, rank.gather, outputs, gathers_input)
 
 

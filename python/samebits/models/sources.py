@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from samebits.models.adapters import is_adapter, read_model, text_state
+from samebits.models.architecture import Architecture
 from samebits.models.architectures import read_architecture
 from samebits.models.modules import (
     Expected,
@@ -31,10 +32,14 @@ def finish_queued_work(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
-def stray_tensor(state: dict[str, Tensor], device: torch.device, dtype: torch.dtype) -> str | None:
+def stray_tensor(
+    state: dict[str, Tensor], architecture: Architecture, device: torch.device, dtype: torch.dtype
+) -> str | None:
     """The name of one that cannot be shared, being elsewhere or of another dtype. Adapters are rounded instead."""
     for name, tensor in state.items():
-        if tensor.device != device or (tensor.dtype != dtype and not is_adapter(name)):
+        if tensor.device != device or (
+            tensor.dtype != dtype and not is_adapter(name) and not name.endswith(architecture.wide)
+        ):
             return name
     return None
 
@@ -166,7 +171,7 @@ class SharedModel:
     def _read(self, last: _Reading | None) -> _Reading:
         model, architecture = self._model, self._architecture
         state, scales = text_state(model, architecture)
-        if (name := stray_tensor(state, self.device, self.dtype)) is not None:
+        if (name := stray_tensor(state, architecture, self.device, self.dtype)) is not None:
             raise ValueError(
                 f"the model's {name} is now {dtype_name(state[name].dtype)} on {state[name].device}, but this Decoder "
                 f"shares its weights as {dtype_name(self.dtype)} on {self.device}: move it back, or make a new Decoder"

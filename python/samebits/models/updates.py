@@ -7,9 +7,11 @@ from torch import Tensor
 
 from samebits._errors import first_of
 from samebits.models.adapters import is_adapter, plain_name
+from samebits.models.stored import Held, pieces_of
 from samebits.models.transformer import Transformer
-from samebits.models.weights import Weight, quantized, require_plain_tensor, view_of
+from samebits.models.weights import quantized, require_plain_tensor, view_of
 from samebits.ops.library import dtype_name
+from samebits.ops.quantize import quantize_like
 from samebits.ops.quantized_weight import QuantizedWeight
 
 _OWNER, _HEAD = "the state dict", "lm_head.weight"
@@ -18,7 +20,7 @@ _SAMPLED_ROWS = 32
 
 @torch.inference_mode()
 def write_weights(
-    model: Transformer, targets: Mapping[str, Weight], state_dict: Mapping[str, Tensor], strict: bool
+    model: Transformer, targets: Mapping[str, Held], state_dict: Mapping[str, Tensor], strict: bool
 ) -> None:
     architecture = model.architecture
     if not isinstance(state_dict, Mapping):
@@ -44,7 +46,9 @@ def write_weights(
                 f"{architecture.embedding}"
             )
 
-    held = {_storage(target) for target in targets.values() if isinstance(target, Tensor)}
+    held = {
+        _storage(piece) for target in targets.values() for _, piece in pieces_of(target) if isinstance(piece, Tensor)
+    }
     for name, tensor in state.items():
         target = targets[name]
         if tuple(tensor.shape) != tuple(target.shape):
@@ -53,22 +57,24 @@ def write_weights(
             raise ValueError(
                 f"{_OWNER}'s {name} needs to be floating and not quantised, got {dtype_name(tensor.dtype)}"
             )
-        if isinstance(target, QuantizedWeight):
-            _like(target, name, tensor)  # a trial: keeping every result would take a second model's memory
-        elif _storage(tensor) in held and view_of(tensor) != view_of(target):
+        for view, piece in pieces_of(target):
+            if isinstance(piece, QuantizedWeight):
+                _like(piece, name, view(tensor))  # a trial: keeping every result would take a second model's memory
+        if _storage(tensor) in held and not (isinstance(target, Tensor) and view_of(tensor) == view_of(target)):
             state[name] = tensor.clone()  # or an earlier write could reach it
 
     for module, scale in model.config.adapter_scales:
         _require_unmerged(module, scale, targets, state)
 
     for name, tensor in state.items():
-        if isinstance(target := targets[name], Tensor):
-            target.copy_(tensor)
-        else:
-            target.copy_(_like(target, name, tensor))
+        for view, piece in pieces_of(targets[name]):
+            if isinstance(piece, Tensor):
+                piece.copy_(view(tensor))
+            else:
+                piece.copy_(_like(piece, name, view(tensor)))
 
 
-def _require_unmerged(module: str, scale: float, targets: Mapping[str, Weight], state: Mapping[str, Tensor]) -> None:
+def _require_unmerged(module: str, scale: float, targets: Mapping[str, Held], state: Mapping[str, Tensor]) -> None:
     """A state dict does not say that its adapter is merged, but its base weight has then moved by just that much."""
     names = [f"{module}.{part}weight" for part in ("", "lora_A.", "lora_B.")]
     if isinstance(old := targets[names[0]], Tensor) and all(name in state for name in names):
@@ -91,4 +97,4 @@ def _storage(tensor: Tensor) -> tuple[torch.device, int]:
 
 
 def _like(target: QuantizedWeight, name: str, tensor: Tensor) -> QuantizedWeight:
-    return quantized(_OWNER, name, tensor.to(target.device, target.dtype), target.format)
+    return quantized(_OWNER, name, lambda: quantize_like(tensor.to(target.device, target.dtype), target))

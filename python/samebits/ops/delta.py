@@ -5,7 +5,8 @@ Both keep what they remember in pools, with a slot for each sequence, and go by 
 
 from torch import Tensor
 
-from samebits.ops.library import ops, output_like, refuse_gradients
+from samebits.ops.gradients import delta as gradients
+from samebits.ops.library import needs_gradients, ops, output_like, refuse_options
 
 
 def causal_conv(
@@ -27,7 +28,9 @@ def causal_conv(
         slots: `[B]`, each sequence's place in `history`. `None` is 0, 1, 2...
         row_offsets: `[B + 1]`, for ragged rows: `x` is then `[1, total rows, C]`.
     """
-    refuse_gradients("causal_conv", x=x, weight=weight, history=history, out=out)
+    if needs_gradients(x, weight, history, out):
+        refuse_options("causal_conv", history=history, positions=positions, slots=slots, out=out)
+        return gradients.causal_conv(x, weight, row_offsets)
     out = output_like(x, out)
     ops.causal_conv.default(out, x, weight, history, positions, slots, row_offsets)
     return out
@@ -69,19 +72,12 @@ def gated_delta(
         held: `[B]`, how many tokens each state holds. Those from there up to `positions` are replayed from `recent`.
         settled: `[B]`, how many it is to hold afterwards. Later rows go to `recent`, and leave no trace in the state.
     """
-    refuse_gradients(
-        "gated_delta",
-        q=q,
-        k=k,
-        v=v,
-        g=g,
-        beta=beta,
-        states=states,
-        a_log=a_log,
-        dt_bias=dt_bias,
-        recent=recent,
-        out=out,
-    )
+    if needs_gradients(q, k, v, g, beta, states, a_log, dt_bias, recent, out):
+        refuse_options(
+            "gated_delta", states=states, positions=positions, slots=slots, recent=recent, held=held, settled=settled,
+            out=out,
+        )  # fmt: skip
+        return gradients.gated_delta(q, k, v, g, beta, a_log, dt_bias, None, row_offsets)[0]
     out = output_like(v, out)
     ops.gated_delta.default(
         out, q, k, v, g, beta, states, positions, slots, row_offsets, a_log, dt_bias, recent, held, settled

@@ -11,6 +11,7 @@ from samebits._host import DeviceFacts, LinearPlan
 from samebits.ops.device import DeviceLike, device_facts
 from samebits.ops.gradients import linear as gradients
 from samebits.ops.library import dtype_name, needs_gradients, ops, refuse_gradients, refuse_options
+from samebits.ops.packing import MXFP4
 from samebits.ops.quantized_weight import QuantizedWeight, WeightFormat
 
 LinearMode = Literal["fixed", "rows", "gemm", "batched_gemv"]
@@ -68,6 +69,8 @@ def linear(
     if mode != "fixed" and (schedule is not None or isinstance(weight, QuantizedWeight)):
         raise ValueError(f"linear: a schedule or a QuantizedWeight needs mode='fixed', got {mode!r}")
     if isinstance(weight, QuantizedWeight):
+        if weight.codes.dtype == MXFP4:
+            raise ValueError("linear: weight needs to be int4 or float8. MXFP4 is for experts")
         if x.dtype != weight.dtype or x.shape[-1:] != weight.shape[1:]:
             raise RuntimeError(
                 f"linear: x needs the weight's dtype {dtype_name(weight.dtype)} and shape [..., {weight.shape[1]}], "
@@ -120,6 +123,16 @@ def quantized_linear(
     elif out.shape[-1:] != (outputs,):
         raise RuntimeError(f"quantized_linear: out needs shape {[*x.shape[:-1], outputs]}, got {list(out.shape)}")
     ops.quantized_linear.default(out, x, codes, scales, bias, constant_weight, schedule)
+    return out
+
+
+def head_linear(x: Tensor, weight: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`linear` of each head of `x [n, H, K]` with its own `weight [H, N, K]`, and with its bits, as `[n, H, N]`."""
+    if needs_gradients(x, weight, out):
+        refuse_options("head_linear", out=out)
+        return gradients.head_linear(x, weight)
+    out = x.new_empty(size=(*x.shape[:2], *weight.shape[1:2])) if out is None else out
+    ops.head_linear.default(out, x, weight)
     return out
 
 

@@ -8,6 +8,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 FLOAT8 = torch.float8_e4m3fn
+MXFP4 = torch.int8
+"""The dtype that marks nibbles as e2m1 numbers. int4's are uint8."""
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+"""What such a nibble's low three bits stand for. The fourth is its sign."""
+MXFP4_GROUP = 32
 TILE = CHUNK = 64
 """The outputs and the inputs that are stored together."""
 GROUP_SIZES = (32, 64, 128)
@@ -23,7 +28,7 @@ _VALUES_AT_ONCE = 1 << 20
 class Unpacked(NamedTuple):
     """Rows of a quantised matrix, with one code in each element."""
 
-    codes: Tensor  # [n, K], uint8 or float8
+    codes: Tensor  # [n, K], uint8, MXFP4 or float8
     scales: Tensor  # [n, groups]
     zero_points: Tensor | None  # [n, groups], in the dtype of the scales
     group_size: int
@@ -31,7 +36,9 @@ class Unpacked(NamedTuple):
     def values(self, dtype: torch.dtype) -> Tensor:
         """In int4 the float32 product is exact, so that the cast is the only rounding."""
         values, width = self.codes.float(), self.codes.shape[1]
-        if self.codes.dtype != FLOAT8:
+        if self.codes.dtype == MXFP4:
+            values = values.new_tensor([*E2M1, *(-number for number in E2M1)])[self.codes.int()]
+        elif self.codes.dtype != FLOAT8:
             values -= MIDDLE_CODE if self.zero_points is None else spread(self.zero_points, self.group_size, width)
         return values.mul_(spread(self.scales, self.group_size, width)).to(dtype)
 

@@ -1,21 +1,21 @@
-"""`quantize`: rounds a matrix to the nearest int4 or float8 codes.
+"""`quantize`: rounds a matrix to the nearest int4, float8 or MXFP4 codes.
 
 Every step is exact or correctly rounded, so all devices give the same codes and scales.
 """
 
+from itertools import pairwise
 from typing import get_args
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from samebits.ops.packing import BLOCK, FLOAT8, MIDDLE_CODE, Unpacked, bands, count_of, spread
+from samebits.ops.packing import BLOCK, E2M1, FLOAT8, MIDDLE_CODE, MXFP4, MXFP4_GROUP, Unpacked, bands, count_of, spread
 from samebits.ops.quantized_weight import (
     WEIGHT_DTYPES,
-    WEIGHT_FORMATS,
+    ExpertFormat,
     QuantizedWeight,
     ScalePer,
-    WeightFormat,
     checked_group_size,
     checked_matrix,
     float8_group_size,
@@ -28,14 +28,14 @@ _LARGEST_FLOAT8 = 448
 
 def quantize(
     weight: Tensor,
-    format: WeightFormat,
+    format: ExpertFormat,
     group_size: int | None = None,
     zero_points: bool | None = None,
     scale_per: ScalePer | None = None,
 ) -> QuantizedWeight:
     """Rounds a float16 or bfloat16 `weight [N, K]` to `"int4"` or `"float8"` (e4m3), on its own device.
 
-    Of a stack `[E, N, K]`, it rounds each matrix by itself.
+    Of a stack `[E, N, K]`, it rounds each matrix by itself. `experts` also takes `"mxfp4"`, which has no options.
 
     Args:
         group_size: in int4, the consecutive inputs of one output that share a scale: 32, 64 (the default) or 128.
@@ -49,8 +49,8 @@ def quantize(
             return QuantizedWeight.stack([quantize(matrix, *options) for matrix in weight])
         return unflattened(quantize(weight.flatten(0, 1), *options), *weight.shape[:2])  # no block spans two
     shape = checked_matrix("quantize", "weight", weight, WEIGHT_DTYPES)
-    if format not in WEIGHT_FORMATS:
-        raise ValueError(f"quantize: format needs to be 'int4' or 'float8', got {format!r}")
+    if format not in get_args(ExpertFormat):
+        raise ValueError(f"quantize: format needs to be 'int4', 'float8' or 'mxfp4', got {format!r}")
     weight = weight.detach()
 
     def finite(rows: slice) -> Tensor:
@@ -58,6 +58,13 @@ def quantize(
         if not values.isfinite().all():
             raise ValueError("quantize: weight needs to be finite, got NaN or infinity")
         return values
+
+    if format == "mxfp4":
+        if (group_size, zero_points, scale_per) != (None, None, None):
+            raise ValueError("quantize: mxfp4 takes no group_size, zero_points or scale_per")
+        return from_bands(
+            "quantize", lambda rows: _to_mxfp4(finite(rows), weight.dtype), shape, weight.dtype, group_size=MXFP4_GROUP
+        )
 
     if format == "int4":
         size = checked_group_size("quantize", 64 if group_size is None else group_size)
@@ -82,6 +89,13 @@ def quantize(
     return from_bands(
         "quantize", lambda rows: _to_float8(finite(rows), scale_per, overall), shape, weight.dtype, scale_per=scale_per
     )
+
+
+def quantize_like(weight: Tensor, other: QuantizedWeight) -> QuantizedWeight:
+    """In the other's format and scheme."""
+    if other.format == "int4":
+        return quantize(weight, "int4", other.group_size, other.has_zero_points)
+    return quantize(weight, other.format, scale_per=other.scale_per)
 
 
 def nearest_steps(values: Tensor, scale: Tensor) -> Tensor:
@@ -116,6 +130,17 @@ def _to_int4(values: Tensor, group_size: int, has_zero_points: bool, dtype: torc
     codes = nearest_steps(groups, scales[..., None]).add_(zeros[..., None]).clamp_(0, 15).byte()
     zero_points = zeros.byte().to(dtype) if has_zero_points else None  # by way of integers, which have no -0
     return Unpacked(codes.flatten(1)[:, : values.shape[1]], scales, zero_points, group_size)
+
+
+def _to_mxfp4(values: Tensor, dtype: torch.dtype) -> Unpacked:
+    """A group's scale is a quarter of the power of two below its largest value. Ties go to the even code."""
+    groups = _grouped(values, MXFP4_GROUP)
+    powers = (groups.abs().amax(-1).view(torch.int32) & 0x7F800000).view(torch.float32)
+    scales = (powers * 0.25).clamp(min=2.0**-24 if dtype == torch.float16 else 2.0**-126)
+    sizes, codes = groups.abs() / scales[..., None], groups.signbit().to(MXFP4) << 3
+    for code, (low, high) in enumerate(pairwise(E2M1)):
+        codes += sizes >= (low + high) / 2 if code % 2 else sizes > (low + high) / 2
+    return Unpacked(codes.flatten(1)[:, : values.shape[1]], scales.to(dtype), None, MXFP4_GROUP)
 
 
 def _to_float8(values: Tensor, scale_per: ScalePer, overall: Tensor | None) -> Unpacked:

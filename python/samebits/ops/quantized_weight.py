@@ -1,4 +1,4 @@
-"""`QuantizedWeight`: a matrix of int4 or float8 codes with their scales, packed for `linear`."""
+"""`QuantizedWeight`: a matrix of int4, float8 or MXFP4 codes with their scales, packed for our kernels."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -12,9 +12,10 @@ from torch.utils import _pytree as pytree
 
 from samebits.ops import packing
 from samebits.ops.library import dtype_name
-from samebits.ops.packing import BLOCK, CHUNK, FLOAT8, GROUP_SIZES, TILE, Unpacked, count_of
+from samebits.ops.packing import BLOCK, CHUNK, FLOAT8, GROUP_SIZES, MXFP4, MXFP4_GROUP, TILE, Unpacked, count_of
 
 WeightFormat = Literal["int4", "float8"]
+ExpertFormat = Literal[WeightFormat, "mxfp4"]
 ScalePer = Literal["block", "output", "tensor"]
 WEIGHT_FORMATS: tuple[WeightFormat, ...] = get_args(WeightFormat)
 WEIGHT_DTYPES = (torch.float16, torch.bfloat16)
@@ -26,7 +27,7 @@ _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 class QuantizedWeight:
     """A matrix `[N, K]` in int4 or float8, for `linear`; or a stack `[E, N, K]` of them, for `experts`.
 
-    Make one with `quantize`, `from_int4`, `from_float8` or `stack`.
+    Experts may also be in MXFP4. Make one with `quantize`, `from_int4`, `from_float8`, `from_mxfp4` or `stack`.
     """
 
     codes: Tensor
@@ -36,7 +37,7 @@ class QuantizedWeight:
     dtype: torch.dtype
     """Of the values that it stands for, and so of the `x` that it multiplies."""
     group_size: int | None = None
-    """In int4, the inputs that share a scale."""
+    """In int4 and MXFP4, the inputs that share a scale."""
     scale_per: ScalePer | None = None
     """In float8, what shares a scale."""
 
@@ -59,14 +60,9 @@ class QuantizedWeight:
         if zero_points is not None:
             _require_beside(op, "zero_points", zero_points, _INTEGERS, of_groups, codes.device)
 
-        def nibbles(name: str, values: Tensor) -> Tensor:
-            if (outside := values[(values < 0) | (values > 15)]).numel():
-                raise ValueError(f"{op}: {name} needs values from 0 to 15, got {int(outside[0])}")
-            return values.byte()
-
         def band(rows: slice) -> Unpacked:
-            zeros = None if zero_points is None else nibbles("zero_points", zero_points[rows]).to(scales.dtype)
-            return Unpacked(nibbles("codes", codes[rows]), scales[rows], zeros, group_size)
+            zeros = None if zero_points is None else _nibbles(op, "zero_points", zero_points[rows]).to(scales.dtype)
+            return Unpacked(_nibbles(op, "codes", codes[rows]), scales[rows], zeros, group_size)
 
         return from_bands(op, band, (outputs, inputs), scales.dtype, group_size=group_size)
 
@@ -82,8 +78,7 @@ class QuantizedWeight:
         """
         op = "QuantizedWeight.from_float8"
         outputs, inputs = checked_matrix(op, "codes", codes, (FLOAT8,))
-        if dtype not in WEIGHT_DTYPES:
-            raise ValueError(f"{op}: dtype needs to be torch.float16 or torch.bfloat16, got {dtype!r}")
+        _require_weight_dtype(op, dtype)
         meanings: dict[tuple[int, ...], ScalePer] = {
             (outputs,): "output", (outputs, 1): "output", (): "tensor", (1,): "tensor",
             (count_of(outputs, BLOCK), count_of(inputs, BLOCK)): "block",
@@ -103,6 +98,28 @@ class QuantizedWeight:
         return from_bands(op, band, (outputs, inputs), dtype, scale_per=scale_per)
 
     @staticmethod
+    def from_mxfp4(codes: Tensor, exponents: Tensor, dtype: torch.dtype) -> "QuantizedWeight":
+        """The matrix `e2m1(codes) * 2 ** (exponents - 127)`, with the power and the product rounded to `dtype`.
+
+        Args:
+            codes: integers from 0 to 15, `[N, K]`. The low three bits stand for 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and the
+                fourth for the sign.
+            exponents: uint8, `[N, ceil(K / 32)]`.
+            dtype: float16 or bfloat16.
+        """
+        op = "QuantizedWeight.from_mxfp4"
+        shape = checked_matrix(op, "codes", codes, _INTEGERS)
+        _require_weight_dtype(op, dtype)
+        of_groups = [(shape[0], count_of(shape[1], MXFP4_GROUP))]
+        _require_beside(op, "exponents", exponents, [torch.uint8], of_groups, codes.device)
+
+        def band(rows: slice) -> Unpacked:
+            scales = (exponents[rows].int() << 23).clamp(min=1 << 22).view(torch.float32).to(dtype)
+            return Unpacked(_nibbles(op, "codes", codes[rows]).view(MXFP4), scales, None, MXFP4_GROUP)
+
+        return from_bands(op, band, shape, dtype, group_size=MXFP4_GROUP)
+
+    @staticmethod
     def stack(matrices: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
         """Matrices of one shape and scheme, as `[E, N, K]`."""
         if len(set(map(repr, matrices))) != 1 or len(matrices[0].shape) != 2:
@@ -112,8 +129,8 @@ class QuantizedWeight:
         return unflattened(join(matrices), len(matrices), matrices[0].shape[0])
 
     @property
-    def format(self) -> WeightFormat:
-        return "float8" if self.codes.dtype == FLOAT8 else "int4"
+    def format(self) -> ExpertFormat:
+        return "float8" if self.codes.dtype == FLOAT8 else "mxfp4" if self.codes.dtype == MXFP4 else "int4"
 
     @property
     def has_zero_points(self) -> bool:
@@ -153,14 +170,14 @@ class QuantizedWeight:
 
     def __getstate__(self) -> dict[str, Any]:
         """The codes travel as bytes, because torch cannot unpickle a float8 tensor."""
-        return {**vars(self), "codes": self.codes.view(torch.uint8)}
+        return {**vars(self), "codes": self.codes.view(torch.uint8) if self.codes.dtype == FLOAT8 else self.codes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, codes=state["codes"].view(torch.uint8 if state["scale_per"] is None else FLOAT8))
+        vars(self).update(state, codes=state["codes"] if state["scale_per"] is None else state["codes"].view(FLOAT8))
 
     def __repr__(self) -> str:
         int4 = f"group_size={self.group_size}, zero_points={self.has_zero_points}"
-        scheme = int4 if self.format == "int4" else f"scale_per={self.scale_per!r}"
+        scheme = int4 if self.scale_per is None else f"scale_per={self.scale_per!r}"
         return (
             f"QuantizedWeight({self.format!r}, {scheme}, shape={self.shape}, dtype={self.dtype}, "
             f"device='{self.device}')"
@@ -227,6 +244,17 @@ def checked_matrix(op: str, name: str, tensor: Tensor, dtypes: Sequence[torch.dt
     if tensor.ndim != 2:
         raise ValueError(f"{op}: {name} needs shape [N, K], got {list(tensor.shape)}")
     return tensor.shape[0], tensor.shape[1]
+
+
+def _nibbles(op: str, name: str, values: Tensor) -> Tensor:
+    if (outside := values[(values < 0) | (values > 15)]).numel():
+        raise ValueError(f"{op}: {name} needs values from 0 to 15, got {int(outside[0])}")
+    return values.byte()
+
+
+def _require_weight_dtype(op: str, dtype: torch.dtype) -> None:
+    if dtype not in WEIGHT_DTYPES:
+        raise ValueError(f"{op}: dtype needs to be torch.float16 or torch.bfloat16, got {dtype!r}")
 
 
 def _require_dtype(op: str, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:

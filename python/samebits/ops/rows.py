@@ -78,6 +78,26 @@ def gated_gelu(gate: Tensor, up: Tensor, *, out: Tensor | None = None) -> Tensor
     return out
 
 
+def gated_sigmoid(gate: Tensor, up: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """`sigmoid(gate) * up`, and otherwise as `gated_silu`. A `gate [..., 1]` serves all of its row."""
+    if needs_gradients(gate, up, out):
+        refuse_options("gated_sigmoid", out=out)
+        return gradients.gated_sigmoid(gate, up)
+    out = output_like(up, out)
+    ops.gated_sigmoid.default(out, gate, up)
+    return out
+
+
+def tanh(x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Of `x [..., F]`, in float32 and rounded once. `out` may be `x`."""
+    if needs_gradients(x, out):
+        refuse_options("tanh", out=out)
+        return gradients.tanh(x)
+    out = output_like(x, out)
+    ops.tanh.default(out, x)
+    return out
+
+
 def rope(
     x: Tensor,
     positions: Tensor,

@@ -1,5 +1,6 @@
 """The matrix products."""
 
+import torch
 from torch import Tensor
 
 from samebits.ops.packing import FLOAT8, dequantize
@@ -13,3 +14,7 @@ def quantized_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | No
     """The weights are rounded first: in int4 to the dtype of the scales, and in float8 to that of `x`."""
     dtype = x.dtype if codes.dtype == FLOAT8 else scales.dtype
     return linear(x, dequantize(codes, scales, outputs, x.shape[-1], dtype), bias)
+
+
+def head_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.einsum("rhk,hnk->rhn", x.double(), weight.double()).to(x.dtype)

@@ -33,6 +33,14 @@ def gated_gelu(gate: Tensor, up: Tensor) -> Tensor:
     return (x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)) * up.double()).to(gate.dtype)
 
 
+def gated_sigmoid(gate: Tensor, up: Tensor) -> Tensor:
+    return (gate.double().sigmoid() * up.double()).to(gate.dtype)
+
+
+def tanh(x: Tensor) -> Tensor:
+    return x.double().tanh().to(x.dtype)
+
+
 def rope(
     x: Tensor, positions: Tensor, inv_freq: Tensor, *, interleaved: bool = False, attention_factor: float = 1.0
 ) -> Tensor:

@@ -37,6 +37,7 @@ def drawn_sequences(rng):
 def test_drawn_recurrences_match_float64(device, dtype, seed):
     rng = random.Random(seed)
     (rows, places), key_dim, value_dim = drawn_sequences(rng), rng.choice([7, 64, 128]), rng.choice([3, 32, 130])
+    key_dim, value_dim = (128, 192) if seed < 2 else (key_dim, value_dim)
     inputs, gates = tokens(1, rows, dtype, key_dim=key_dim, value_dim=value_dim), raw_gates(dtype)
     if seed % 2:
         inputs[3:], gates = (-inputs[3].float().abs() / 9, inputs[4].float().sigmoid()), {}
@@ -68,11 +69,12 @@ def test_a_long_prompt_stays_accurate(device):
 @pytest.mark.parametrize("seed", range(4))
 def test_rejected_drafts_leave_no_trace(device, dtype, seed):
     """Rounds draft one token at a time, then verify four, of which some were wrong. Wrong ones are NaN."""
-    rng, inputs, gates = random.Random(seed), tokens(1, 60, dtype), raw_gates(dtype)
+    size = 128 if seed % 2 else 72
+    rng, inputs, gates = random.Random(seed), tokens(1, 60, dtype, value_dim=size), raw_gates(dtype)
     x, weight = torch.randn(1, 60, 72).to(dtype), torch.randn(72, 4).to(dtype)
-    whole_states = torch.full((1, 4, 72, 128), NAN)
+    whole_states = torch.full((1, 4, size, 128), NAN)
     want = samebits.gated_delta(*inputs, whole_states, ints([0]), **gates), samebits.causal_conv(x, weight).mT
-    states, recent = torch.full_like(whole_states, NAN), torch.full((1, 4, 9, 202), NAN)
+    states, recent = torch.full_like(whole_states, NAN), torch.full((1, 4, 9, size + 130), NAN)
     history, held = torch.full((1, 3 + 4, 72), NAN, dtype=dtype), 0
 
     def run(first, right, end, settled):

@@ -232,7 +232,7 @@ REFUSALS = {
     "weight needs dtype float16 or bfloat16, got float32": lambda: quantize(torch.ones(2, 2), "int4"),
     "weight needs to be a tensor, got Linear": lambda: quantize(torch.nn.Linear(2, 2), "int4"),
     "weight needs shape [N, K], got [2]": lambda: quantize(halves(2), "int4"),
-    "format needs to be 'int4' or 'float8', got 'int8'": lambda: quantize(halves(2, 2), "int8"),
+    "format needs to be 'int4', 'float8' or 'mxfp4', got 'int8'": lambda: quantize(halves(2, 2), "int8"),
     "group_size needs to be 32, 64 or 128, got 16": lambda: quantize(halves(2, 2), "int4", 16),
     "zero_points needs to be True or False, got 'no'": lambda: quantize(halves(2, 2), "int4", zero_points="no"),
     "scale_per is for float8": lambda: quantize(halves(2, 2), "int4", scale_per="block"),

@@ -1,6 +1,5 @@
 // Starts the chosen kernels, or on another GPU or layout the next best. In 16 bits, all give the same bits.
 #include "ops/experts/cuda/experts.cuh"
-#include "ops/linear/cuda/linear.cuh"
 
 namespace samebits::cuda {
 
@@ -12,7 +11,7 @@ void launch(const Backend& backend, const ExpertsParams& p) {
   } else {
     bool launched = false;
     if (p.kernel == ExpertsKernel::kWgmma && backend.has_wgmma)
-      with_weight_type(p, [&](auto, auto format) { launched = launch_wgmma<format()>(backend, p); });
+      with_expert_type(p, [&](auto, auto format) { launched = launch_wgmma<format()>(backend, p); });
     if (!launched) launch_tiles(backend, p);
   }
   launch_combining(backend, p);

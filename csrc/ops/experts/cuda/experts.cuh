@@ -3,6 +3,7 @@
 
 #include "core/cuda/launch.cuh"
 #include "ops/experts/params.h"
+#include "ops/linear/cuda/linear.cuh"
 #include "ops/rows/cuda/row_steps.cuh"
 
 namespace samebits::cuda {
@@ -30,6 +31,14 @@ SAMEBITS_DEVICE T* wide_row(const ExpertsParams& p, int place) {
 template <class T>
 SAMEBITS_DEVICE T* inner_row(const ExpertsParams& p, int place) {
   return reinterpret_cast<T*>(p.scratch.inner) + place * p.scratch.inner_pitch;
+}
+
+// with_weight_type(), and the format that only experts have.
+template <class Body>
+void with_expert_type(const ExpertsParams& p, Body body) {
+  if (p.format != WeightFormat::kMxfp4) return with_weight_type(p, body);
+  with_16_bits(p.dtype,
+               [&](auto element) { body(element, std::integral_constant<WeightFormat, WeightFormat::kMxfp4>()); });
 }
 
 void launch_lone(const Backend& backend, const ExpertsParams& p);

@@ -1,8 +1,6 @@
 // experts in float32, without tensor cores and unsorted. A warp owns 8 outputs of one pair.
-//
-// Order of sums: linear's. Chunks of 4 inputs go round-robin to the threads, and warp_sum() adds their chains.
-#include "core/cuda/reduce.cuh"
 #include "ops/experts/cuda/experts.cuh"
+#include "ops/linear/cuda/float32_dot.cuh"
 
 namespace samebits::cuda {
 namespace {
@@ -10,14 +8,7 @@ namespace {
 constexpr int kWarps = 8, kWarpOutputs = 8;
 
 SAMEBITS_DEVICE float product(const ExpertMatrix& m, const float* x, int output) {
-  float sum = 0;
-  for (int column = 4 * lane_id(); column < m.inputs; column += 4 * kWarp) {
-    const auto weights = Chunk<float>::load(m.weight_row<float>(output) + column, m.inputs - column);
-    const auto inputs = Chunk<float>::load(x + column, m.inputs - column);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) sum = fmaf(inputs[i], weights[i], sum);
-  }
-  return 0.0f + warp_sum(sum) + bias_of<float>(m, output);
+  return warp_dot(x, m.weight_row<float>(output), m.inputs) + bias_of<float>(m, output);
 }
 
 __global__ void __launch_bounds__(kWarps* kWarp) float32_kernel(const __grid_constant__ ExpertsParams p, Stage stage) {

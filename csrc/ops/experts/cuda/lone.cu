@@ -147,7 +147,7 @@ void launch_stage(const Backend& backend, const ExpertsParams& p) {
 }  // namespace
 
 void launch_lone(const Backend& backend, const ExpertsParams& p) {
-  with_weight_type(p, [&](auto element, auto format) {
+  with_expert_type(p, [&](auto element, auto format) {
     launch_stage<decltype(element), format(), Stage::kGated>(backend, p);
     launch_stage<decltype(element), format(), Stage::kDown>(backend, p);
   });

@@ -25,63 +25,75 @@ SAMEBITS_DEVICE uint32_t best_groups(const RouteParams& p, Ranked ranked) {
   return __ballot_sync(kFullMask, better < p.top_groups);
 }
 
-template <class T>
+// A thread has kOwn experts, in registers.
+template <class T, int kOwn>
 __global__ void __launch_bounds__(kWarps* kWarp) route_kernel(const __grid_constant__ RouteParams p) {
-  extern __shared__ float memory[];
-  float* const scores = memory + 2 * p.experts * warp_id();
-  uint32_t* const keys = reinterpret_cast<uint32_t*>(scores + p.experts);
+  __shared__ float all_scores[kWarps][kOwn * kWarp];
+  float* const shared_scores = all_scores[warp_id()];
   const int64_t row = int64_t{blockIdx.x} * kWarps + warp_id();
   const auto for_own = [&](auto body) {
-#pragma unroll 4
-    for (int e = lane_id(); e < p.experts; e += kWarp) body(e);
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) body(i, i * kWarp + lane_id());
   };
   const T* const logits = p.logits.row<T>(row);
   int32_t* const ids = p.ids.row<int32_t>(row);
   float* const weights = p.weights.row<float>(row);
-  take_turn();
-  if (row >= p.rows) return;
+  let_next_kernel_start();
+  if (row >= p.rows) return wait_for_earlier_kernels();
 
-  float most = -INFINITY, total = 0;
-  for_own([&](int e) { scores[e] = widen(logits[e]); });
-  for_own([&](int e) { keys[e] = rank_key(scores[e]), most = fmaxf(most, scores[e]); });
-  if (p.sigmoid) {
-    for_own([&](int e) { scores[e] = 1.0f / (1.0f + expf(-scores[e])); });
-  } else {
-    most = warp_max(most);
-    for_own([&](int e) { total += scores[e] = expf(scores[e] - most); });
-    total = warp_sum(total);
-    for_own([&](int e) { scores[e] /= total; });
-  }
-  __syncwarp();
-  if (p.ranks_scores()) {
-    const auto ranked = [&](int e) { return p.bias ? scores[e] + p.bias[e] : scores[e]; };
-    const uint32_t groups = p.top_groups < p.groups ? best_groups(p, ranked) : kFullMask;
-    for_own([&](int e) { keys[e] = groups >> e / (p.experts / p.groups) & 1 ? rank_key(ranked(e)) : 0; });
-  }
+  in_turn(kStartsEarly && gridDim.x <= kRehearsingBlocks, [&](bool is_real) {
+    float scores[kOwn], most = -INFINITY, total = 0;
+    uint32_t keys[kOwn];
+    for_own([&](int i, int e) { scores[i] = e >= p.experts ? -INFINITY : is_real ? widen(logits[e]) : 0.0f; });
+    for_own([&](int i, int e) { keys[i] = e < p.experts ? rank_key(scores[i]) : 0, most = fmaxf(most, scores[i]); });
+    if (p.sigmoid) {
+      for_own([&](int i, int) { scores[i] = 1.0f / (1.0f + expf(-scores[i])); });
+    } else {
+      most = warp_max(most);
+      for_own([&](int i, int) { total += scores[i] = expf(scores[i] - most); });
+      total = warp_sum(total);
+      for_own([&](int i, int) { scores[i] /= total; });
+    }
+    __syncwarp();
+    for_own([&](int i, int e) { shared_scores[e] = scores[i]; });
+    __syncwarp();
+    if (p.ranks_scores()) {
+      const auto ranked = [&](int e) { return p.bias && is_real ? shared_scores[e] + p.bias[e] : shared_scores[e]; };
+      const uint32_t groups = p.top_groups < p.groups ? best_groups(p, ranked) : kFullMask;
+      for_own([&](int i, int e) {
+        keys[i] = e < p.experts && groups >> e / (p.experts / p.groups) & 1 ? rank_key(ranked(e)) : 0;
+      });
+    }
 
-  int own_id = 0;
-  for (int j = 0; j < p.top_k; ++j) {
-    uint32_t key = 0;
-    int id = 0;
-    for_own([&](int e) {
-      if (keys[e] > key) key = keys[e], id = e;
-    });
-    id = __reduce_min_sync(kFullMask, key == __reduce_max_sync(kFullMask, key) ? id : kMaxExperts);
-    if (id % kWarp == lane_id()) keys[id] = 0;
-    if (j == lane_id()) own_id = id;
-  }
-  float chosen_total = 0;
-  const float score = scores[own_id];
-  for (int j = 0; j < p.top_k; ++j) chosen_total += __shfl_sync(kFullMask, score, j);
-  if (lane_id() < p.top_k) ids[lane_id()] = own_id, weights[lane_id()] = p.weight(score, chosen_total);
+    int own_id = 0;
+    float chosen_total = 0;
+#pragma unroll 1
+    for (int j = 0; j < p.top_k; ++j) {
+      uint32_t key = 0;
+      int id = 0;
+      for_own([&](int i, int e) {
+        if (keys[i] > key) key = keys[i], id = e;
+      });
+      id = __reduce_min_sync(kFullMask, key == __reduce_max_sync(kFullMask, key) ? id : kMaxExperts);
+      for_own([&](int i, int e) { keys[i] = e == id ? 0 : keys[i]; });
+      chosen_total += shared_scores[id];
+      if (j == lane_id()) own_id = id;
+    }
+    const float weight = p.weight(shared_scores[own_id], chosen_total);
+    if (is_real && lane_id() < p.top_k) ids[lane_id()] = own_id, weights[lane_id()] = weight;
+  });
 }
 
 }  // namespace
 
 void launch(const Backend& backend, const RouteParams& p) {
-  const Grid grid{ceil_div<int64_t>(p.rows, kWarps), kWarps * kWarp, kWarps * p.experts * 8, Carveout::kLargest};
-  with_element(p.dtype,
-               [&](auto element) { launch_kernel<route_kernel<decltype(element)>>("route", backend, grid, p); });
+  const Grid grid{ceil_div<int64_t>(p.rows, kWarps), kWarps * kWarp, 0, Carveout::kLargest};
+  with_element(p.dtype, [&](auto element) {
+    using T = decltype(element);
+    p.experts <= 4 * kWarp   ? launch_kernel<route_kernel<T, 4>>("route", backend, grid, p)
+    : p.experts <= 8 * kWarp ? launch_kernel<route_kernel<T, 8>>("route", backend, grid, p)
+                             : launch_kernel<route_kernel<T, kMaxExperts / kWarp>>("route", backend, grid, p);
+  });
 }
 
 }  // namespace samebits::cuda

@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kThreads, kFormat == WeightFormat::kDense ? 2 
 
 void launch_tiles(const Backend& backend, const ExpertsParams& p) {
   launch_sorting(backend, p, kRows);
-  with_weight_type(p, [&](auto element, auto format) {
+  with_expert_type(p, [&](auto element, auto format) {
     for (const Stage stage : {Stage::kGated, Stage::kDown}) {
       const Grid grid{int64_t{most_tiles(p.pairs(), p.experts, kRows)} * output_tiles(p, stage), kThreads,
                       kSharedBytes};

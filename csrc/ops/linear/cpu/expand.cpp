@@ -12,20 +12,23 @@ namespace {
 
 // A group's 16 values are rounded once, and its codes look them up. A chunk has kGroups groups, or is part of one.
 template <int kGroups, class T>
-void expand_int4(ExpandedRow<T>* rows, const Fragment<WeightFormat::kInt4> fragment) {
+void expand_nibbles(ExpandedRow<T>* rows, const Fragment<WeightFormat::kInt4> fragment, WeightFormat format) {
+  alignas(64) static constexpr float kE2m1[kVec] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  const bool is_int4 = format == WeightFormat::kInt4;
+  const Vec numbers = is_int4 ? lane_numbers() : load(kE2m1);
   for (int chunk = 0; chunk < fragment.chunks(); ++chunk) {
     alignas(64) float scales[kGroups][kFragment], zeros[kGroups][kFragment];
     for (int i = 0; i < kGroups; ++i) {
       Vec scale, zero;
       fragment.widen_record<T>(scale, zero, fragment.record(chunk, i));
-      spill(scales[i], scale), spill(zeros[i], zero);
+      spill(scales[i], scale), spill(zeros[i], is_int4 ? zero : splat(0));
     }
     for (int g = 0; g < kOwners; ++g) {
       fragment.prefetch_codes(chunk, g);
       const Int4Line line(fragment.codes(chunk) + g * kCacheLine);
       SAMEBITS_UNROLL for (int lower = 0; lower < 2; ++lower) {
         SAMEBITS_UNROLL for (int i = 0; i < kGroups; ++i) {
-          const Vec values = (lane_numbers() - splat(zeros[i][2 * g + lower])) * splat(scales[i][2 * g + lower]);
+          const Vec values = (numbers - splat(zeros[i][2 * g + lower])) * splat(scales[i][2 * g + lower]);
           const Table table = rounded_table(values, T{});
           SAMEBITS_UNROLL for (int half = i; half < 2; half += kGroups) {
             line.expand(rows[g + kOwners * lower] + chunk * kInputChunk + half * kHalfChunk, table, half, lower);
@@ -92,9 +95,9 @@ void expand_fragment(ExpandedRow<T>* rows, const LinearParams& p, int first, Spa
   if (p.format == WeightFormat::kFloat8) {
     expand_float8(rows, {p.packed, first, slice}, p.packed.record_bytes == kWholeTileRecord);
   } else if (p.packed.group_shift == 0) {
-    expand_int4<2>(rows, {p.packed, first, slice});
+    expand_nibbles<2>(rows, {p.packed, first, slice}, p.format);
   } else {
-    expand_int4<1>(rows, {p.packed, first, slice});
+    expand_nibbles<1>(rows, {p.packed, first, slice}, p.format);
   }
 }
 

@@ -86,6 +86,22 @@ void launch(Backend<isa> backend, const LinearParams& p) {
   });
 }
 
+template <Isa isa>
+void launch(Backend<isa> backend, const HeadLinearParams& p) {
+  LinearParams one{};
+  one.dtype = p.dtype, one.weight_stride = p.weight.row_stride;
+  one.rows = p.rows, one.outputs = p.outputs, one.inputs = p.inputs;
+  with_element(p.dtype, [&](auto element) {
+    using T = decltype(element);
+    for (int head = 0; head < p.heads; ++head) {
+      const auto rows = [&](const HeadRows& of) { return Rows{of.row<T>(0, head, 0), 1, {p.rows}, {of.row_stride}}; };
+      one.out = rows(p.out), one.x = rows(p.x), one.weight = p.weight.row<T>(0, head, 0);
+      launch(backend, one);
+    }
+  });
+}
+
 template void launch(Backend<kIsa>, const LinearParams&);
+template void launch(Backend<kIsa>, const HeadLinearParams&);
 
 }  // namespace samebits::cpu

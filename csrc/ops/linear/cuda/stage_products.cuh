@@ -23,7 +23,8 @@ class StageProducts {
       const int record = weights + block_bytes(kFormat) + (packed.group_shift == 0 ? h * packed.record_bytes : 0);
       words_[h] = {kept(record + packed.first_word(warp % 4, g)), kept(record + packed.second_word(warp % 4, g))};
     }
-    if (kIsInt4) zeros_ = {kept(ZeroPoints<T>::of(packed).factor), kept(ZeroPoints<T>::of(packed).base)};
+    if (kFormat == WeightFormat::kInt4)
+      zeros_ = {kept(ZeroPoints<T>::of(packed).factor), kept(ZeroPoints<T>::of(packed).base)};
   }
 
   // Leaves one group of products running. `after_last_stage` is called once the previous stage's have ended.
@@ -34,7 +35,8 @@ class StageProducts {
     GroupScales scales[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      codes[h] = h > 0 && kIsInt4 ? codes[0] : load_shared_16(stage + codes_ + codes_offset(kFormat, h, 0));
+      codes[h] =
+          h > 0 && has_nibbles(kFormat) ? codes[0] : load_shared_16(stage + codes_ + codes_offset(kFormat, h, 0));
       scales[h] = h < kRecords
                       ? GroupScales{load_shared_4(stage + words_[h].first), load_shared_4(stage + words_[h].second)}
                       : scales[0];
@@ -53,8 +55,7 @@ class StageProducts {
   }
 
  private:
-  static constexpr bool kIsInt4 = kFormat == WeightFormat::kInt4;
-  static constexpr int kRecords = kIsInt4 ? 2 : 1;  // in a chunk, at most
+  static constexpr int kRecords = has_nibbles(kFormat) ? 2 : 1;  // in a chunk, at most
 
   uint32_t codes_;  // these two are offsets in a stage
   GroupScales words_[kRecords];

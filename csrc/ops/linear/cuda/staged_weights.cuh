@@ -49,7 +49,7 @@ class StagedFragment {
     const uint4 words = load_shared_16(staged + own_words_);
     const uint4 first = load_shared_16(staged + own_codes_);
     const uint4 second =
-        kFormat == WeightFormat::kInt4 ? first : load_shared_16(staged + own_codes_ + codes_offset(kFormat, 1, 0));
+        has_nibbles(kFormat) ? first : load_shared_16(staged + own_codes_ + codes_offset(kFormat, 1, 0));
     widen_half_chunk<T, kFormat>(weights[0], first, 0, {words.x, words.y}, zeros_);
     widen_half_chunk<T, kFormat>(weights[1], second, 1, {words.z, words.w}, zeros_);
   }
@@ -60,7 +60,7 @@ class StagedFragment {
   SAMEBITS_DEVICE const char* codes_at(unsigned chunk) const { return codes_ + uint64_t{chunk} * block_bytes(kFormat); }
   template <class Matrix>
   SAMEBITS_DEVICE static int word_step(const Matrix& p) {
-    return kFormat == WeightFormat::kInt4 ? 32 : p.packed.first_word(1, 0);
+    return has_nibbles(kFormat) ? 32 : p.packed.first_word(1, 0);
   }
   template <class Matrix>
   SAMEBITS_DEVICE const char* word_at(const Matrix& p, unsigned chunk) const {

@@ -28,20 +28,32 @@ struct ZeroPoints {
 
 // The 16 bytes that hold a thread's part of half `h`, within a fragment. In int4 they hold both halves.
 SAMEBITS_DEVICE constexpr int codes_offset(WeightFormat format, int h, int lane) {
-  return 16 * (format == WeightFormat::kInt4 ? lane : kWarp * h + lane);
+  return 16 * (has_nibbles(format) ? lane : kWarp * h + lane);
+}
+
+// The e2m1 numbers in the low four bits of each half. A nibble goes to the sign and to the exponent's low end, and a
+// product makes up for the exponent's bias.
+template <class T>
+SAMEBITS_DEVICE Pair<T> widen_e2m1(uint32_t bits) {
+  constexpr bool kHalf = std::is_same_v<T, half>;
+  bits &= 0x000F000F;
+  bits = kHalf ? (bits << 12 & 0x80008000) | (bits << 9 & 0x0E000E00) : bits * 0x1040 & 0x81C081C0;
+  return __hmul2(bit_cast<Pair<T>>(bits), bit_cast<Pair<T>>(kHalf ? 0x74007400u : 0x7E807E80u));
 }
 
 template <class T, WeightFormat kFormat>
 SAMEBITS_DEVICE void widen_half_chunk(HalfChunk& weights, uint4 codes, int h, GroupScales scales, ZeroPoints<T> zeros) {
   const uint32_t words[4] = {codes.x, codes.y, codes.z, codes.w};
-  if constexpr (kFormat == WeightFormat::kInt4) {
+  if constexpr (has_nibbles(kFormat)) {
     const Pair<T> scale = bit_cast<Pair<T>>(scales.first);
     const Pair<T> zero =
         __hfma2(bit_cast<Pair<T>>(scales.second), bit_cast<Pair<T>>(zeros.factor), bit_cast<Pair<T>>(zeros.base));
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const auto own = [&](Pair<T> both) { return i % 2 ? Pair<T>(both.y, both.y) : Pair<T>(both.x, both.x); };
-      const Pair<T> steps = widen_nibbles<T>(words[i / 2] >> 4 * (2 * h + i % 2), bit_cast<uint32_t>(own(zero)));
+      const uint32_t pair = words[i / 2] >> 4 * (2 * h + i % 2);
+      const Pair<T> steps =
+          kFormat == WeightFormat::kMxfp4 ? widen_e2m1<T>(pair) : widen_nibbles<T>(pair, bit_cast<uint32_t>(own(zero)));
       weights[i / 4][i % 4] = bit_cast<uint32_t>(__hmul2(steps, own(scale)));
     }
   } else {

@@ -27,7 +27,11 @@ void gated_row(const GatedParams& p, int64_t row) {
   const T *gates = p.gate.row<T>(row), *ups = p.up.row<T>(row);
   T* out = p.out.row<T>(row);
   for (int64_t i = 0, left = p.width; left > 0; i += kVec, left -= kVec) {
-    store_first(out + i, gated(load_first(gates + i, left), load_first(ups + i, left), p.gelu), left);
+    const Vec gate = p.one_gate ? splat(widen(*gates)) : load_first(gates + i, left), up = load_first(ups + i, left);
+    const Vec result = p.kind == GatedParams::kTanh      ? tanh(gate)
+                       : p.kind == GatedParams::kSigmoid ? up / (splat(1) + exp2(gate * splat(-kLog2e)))
+                                                         : gated(gate, up, p.kind == GatedParams::kGelu);
+    store_first(out + i, result, left);
   }
 }
 

@@ -128,8 +128,12 @@ def _delta_calls(inputs: Inputs, facts: DeviceFacts) -> Iterator[Call]:
     across = ("row_offsets", "slots", "positions", "held", "settled")
     yield Call("ragged, with drafts", arguments | {"slots": inputs.ints([3, 1, 0, 4])}, across_sequences=across)
     if facts.sm:  # so many blocks that each takes more columns
-        pool = {"states": _states(inputs, 20, 32, 40, 8), "positions": inputs.integers(0, 3, 20)}
-        yield Call("20 x 19", _tokens(inputs, 20, 19, 32, 8, 40) | pool)
+        pool = {"states": _states(inputs, 20, 32, 64, 128), "positions": inputs.integers(0, 3, 20)}
+        yield Call("20 x 5", _tokens(inputs, 20, 5, 32, 128, 64) | pool)
+        pools = {"states": _states(inputs, 4, 2, 128, 128), "recent": inputs.fractions(4, 2, 12, 258) / 4}
+        drafts = {"held": inputs.ints([0, 14, 1, 498]), "settled": inputs.ints([3, 18, 3, 501])}
+        steps = _tokens(inputs, 4, 5, 2, 128, 128) | {"positions": inputs.ints([0, 17, 2, 500])}
+        yield Call("4 x 5, with drafts", steps | pools | drafts)
 
 
 def _delta_limits(inputs: Inputs) -> Iterator[Limit]:

@@ -14,13 +14,14 @@ from samebits.check.case import Case, Results, Setting, Tensors
 from samebits.check.inputs import Inputs
 from samebits.check.shared import batch_and_rows, wrapper_kernel
 from samebits.check.spec import MOST, NOT_FINITE, Arguments, Call, Limit, OpSpec, Size
-from samebits.ops.quantized_weight import WeightFormat
+from samebits.ops.quantized_weight import ExpertFormat
 
 _SCHEDULES = ("lone", "tiles", "wgmma")
-_SCHEMES: dict[WeightFormat | None, list[dict[str, Any]]] = {
+_SCHEMES: dict[ExpertFormat | None, list[dict[str, Any]]] = {
     None: [{}],
     "int4": [{}, {"group_size": 32}, {"group_size": 128, "zero_points": False}],
     "float8": [{}, {"scale_per": "output"}],
+    "mxfp4": [{}],
 }
 
 
@@ -52,6 +53,7 @@ def _route_in_full(inputs: Inputs) -> Iterator[Arguments]:
 
 def _route_calls(inputs: Inputs, _: DeviceFacts) -> Iterator[Call]:
     yield Call("8 of 128", {"logits": inputs.normal(23, 128), "top_k": 8})
+    yield Call("6 of 200", {"logits": inputs.normal(3, 200), "top_k": 6})
     yield Call("32 of 1021", {"logits": inputs.wild(7, 1021), "top_k": 32, "normalize": False}, wild=True)
     options = {"scoring": "sigmoid", "bias": inputs.fractions(96), "groups": 8, "top_groups": 3, "scale": 2.5}
     yield Call("groups", {"logits": inputs.normal(23, 96), "top_k": 6, **options})
@@ -105,7 +107,7 @@ def _experts_example(inputs: Inputs, size: Size) -> Arguments:
     return _rows(inputs, (size.batch, size.rows), 3, 6, 48) | _layer(inputs, 6, 48, 40)
 
 
-def _quantized(layer: Arguments, form: WeightFormat | None, scheme: dict[str, Any]) -> Arguments:
+def _quantized(layer: Arguments, form: ExpertFormat | None, scheme: dict[str, Any]) -> Arguments:
     return layer if form is None else {name: samebits.quantize(each, form, **scheme) for name, each in layer.items()}
 
 

@@ -223,7 +223,44 @@ def _quantized_limits(inputs: Inputs) -> Iterator[Limit]:
     yield Limit("x's width", MOST, empty | {"x": inputs.blank(0, MOST + 1)})
 
 
+def _heads(inputs: Inputs, rows: int, heads: int, outputs: int, width: int) -> Arguments:
+    return {"x": inputs.normal(rows, heads, width), "weight": inputs.normal(heads, outputs, width, std=width**-0.5)}
+
+
+def _heads_cases(inputs: Inputs) -> Iterator[Case]:
+    def ours(x: Tensor, weight: Tensor) -> Results:
+        return (samebits.head_linear(x.flatten(0, 1), weight).view(*x.shape[:3], -1),)
+
+    def theirs(x: Tensor, weight: Tensor) -> Results:
+        return (torch.einsum("brhk,hnk->brhn", x, weight),)
+
+    heads, width = (16, 512) if inputs.on_gpu else (4, 72)
+    x, weight = inputs.normal(*batch_and_rows(inputs), heads, width), inputs.normal(heads, 136, width, std=0.1)
+    yield Case.of(ours, ["brh-"], {"x": ("brh-", x), "weight": ("h--", weight)}, torch_kernel=theirs)
+
+
+def _heads_example(inputs: Inputs, size: Size) -> Arguments:
+    return _heads(inputs, size.batch * size.rows, 4, 40, 24)
+
+
+def _heads_in_full(inputs: Inputs) -> Iterator[Arguments]:
+    yield _heads(inputs, 5, 4, 40, 24) | {"out": inputs.blank(5, 4, 40)}
+
+
+def _heads_calls(inputs: Inputs, _: DeviceFacts) -> Iterator[Call]:
+    yield Call("70 x 3 x 136 x 584", _heads(inputs, 70, 3, 136, 584))
+    yield Call("3 x 2 x 37 x 75", _heads(inputs, 3, 2, 37, 75) | {"x": inputs.wild(3, 2, 75)}, wild=True)
+
+
+def _heads_limits(inputs: Inputs) -> Iterator[Limit]:
+    names = ("x's row count", "the number of heads", "weight's row count", "x's width")
+    for name in names:
+        rows, heads, outputs, width = (MOST + 1 if each == name else 0 for each in names)
+        yield Limit(name, MOST, {"x": inputs.blank(rows, heads, width), "weight": inputs.blank(heads, outputs, width)})
+
+
 SPECS = [
+    OpSpec("head_linear", _heads_calls, _heads_cases, _heads_example, _heads_in_full, _heads_limits),
     OpSpec("linear", _calls, _linear_cases, _example, _in_full, _limits, _BAD_OPTIONS, any_rank=("x",)),
     OpSpec(
         "quantized_linear", _quantized_calls, _quantized_cases, _quantized_example, _quantized_in_full,

@@ -52,9 +52,13 @@ def _pack(inputs: Inputs, _: DeviceFacts) -> Iterator[Call]:
             "row_settings": _unwritten(13, 2),
         }
         arguments |= {"block_table": _unwritten(5, 8), "row_offsets": _unwritten(6), "logit_offsets": _unwritten(6)}
+        arguments |= {"states": _unwritten(4, 0 if leaves else 5), "held": inputs.ints([2, 0, 24, 7])}
         tables = {"drafts": (5, width), "leaves": (5, leaves), "pages": (4, 8), "settings": (4, 2)}
         arguments |= {table: inputs.integers(0, 9, *shape, dtype=torch.int32) for table, shape in tables.items()}
-        yield _call(name, arguments | {"seq_lens": _unwritten(5), "page_size": 4, "model": model} | _planned(inputs))
+        yield _call(
+            f"{name}, with states",
+            arguments | {"seq_lens": _unwritten(5), "page_size": 4, "model": model} | _planned(inputs),
+        )
 
 
 def _penalize(inputs: Inputs, _: DeviceFacts) -> Iterator[Call]:

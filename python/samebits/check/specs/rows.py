@@ -92,6 +92,12 @@ def _gated_cases(name: str, activation: Callable[[Tensor], Tensor], inputs: Inpu
     yield Case.of(wrapper_kernel(name), ["brh"], tensors, torch_kernel=theirs)
 
 
+def _tanh_cases(inputs: Inputs) -> Iterator[Case]:
+    shape = (*batch_and_rows(inputs), row_width(inputs))
+    tensors = {"x": ("brh", inputs.normal(*shape)), "out": ("brh", inputs.blank(*shape))}
+    yield Case.of(wrapper_kernel("tanh"), ["brh"], tensors, torch_kernel=lambda x, **_: (x.tanh(),))
+
+
 def _columnwise(name: str, cases: Callable[[Inputs], Iterator[Case]], *operands: str, is_norm: bool) -> OpSpec:
     """An op whose `operands` and result all have one shape. The first of them decides it."""
 
@@ -167,8 +173,10 @@ SPECS = [
         _columnwise(name, partial(_gated_cases, name, activation), "gate", "up", is_norm=False)
         for name, activation in (
             ("gated_silu", functional.silu), ("gated_gelu", partial(functional.gelu, approximate="tanh")),
+            ("gated_sigmoid", torch.sigmoid),
         )
     ),
+    _columnwise("tanh", _tanh_cases, "x", is_norm=False),
     OpSpec(
         "rope", _rope_calls, _rope_cases, _rope_example, _rope_in_full, _rope_limits,
         bad_options={"attention_factor": NOT_FINITE},

@@ -12,8 +12,8 @@ import torch
 from samebits._host import ORDER_VERSION
 from samebits.decoder.decoder import Decoder
 from samebits.decoder.runs.format import Header
+from samebits.models.stored import Held, values_of
 from samebits.models.transformer import Transformer
-from samebits.models.weights import Weight, values_of
 from samebits.ops.device import device_facts
 from samebits.ops.library import dtype_name
 
@@ -64,7 +64,7 @@ def _digest(value: object) -> str:
 def _weights_digest(model: Transformer) -> str:
     """Of the values that the model computes with, so neither the files' layout nor ours plays a part."""
 
-    def described(weight: Weight) -> list[object]:
+    def described(weight: Held) -> list[object]:
         values = values_of(weight)
         return [
             list(values.shape),

@@ -9,9 +9,10 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from samebits.integrations.transformers._mask import ADVICE, KeySpans, make_mask, require
-from samebits.integrations.transformers._packing import BOUNDS
+from samebits.integrations.transformers._packing import BOUNDS, MASK
 from samebits.ops.attention import attention
 from samebits.ops.gradients import attention as gradients
+from samebits.ops.gradients.mla import mla_attention
 from samebits.ops.library import autocast, needs_gradients
 
 NAME = "samebits"
@@ -19,7 +20,7 @@ NAME = "samebits"
 # Models hand all their keyword arguments down. Any tensor but these may be meant to change the scores.
 _UNRELATED_TENSORS = frozenset({
     "cache_position", "encoder_attention_mask", "encoder_hidden_states", "labels", "logits_to_keep",
-    "mm_token_type_ids", "num_items_in_batch", "position_ids", "shift_labels", "token_type_ids", BOUNDS,
+    "mm_token_type_ids", "num_items_in_batch", "position_ids", "shift_labels", "token_type_ids", BOUNDS, MASK,
 })  # fmt: skip
 
 
@@ -76,6 +77,18 @@ def attention_forward(
     out = query.new_empty((batch, rows, heads, value.shape[-1]))
     attention(query, key, value, scale=scaling, softcap=softcap, sinks=s_aux, out=out.transpose(1, 2), **visible)
     return out, None
+
+
+def latent_attention_forward(
+    module: Any, q: Tensor, keys: Tensor, value_dim: int, attention_mask: Any, dropout: float, options: dict[str, Any]
+) -> Tensor:
+    """Of `q [B, n, H, D]` over `keys [B, 1, length, D]`, as `[B, n, H, value_dim]`."""
+    _refuse_unsupported(dropout, options)
+    visible, bounds = _visible_keys(module, q.transpose(1, 2), keys, attention_mask, options), options.get(BOUNDS)
+    if not visible["causal"] or visible.get("window") is not None:
+        raise ValueError(f"samebits' latent attention takes only a causal mask; {ADVICE}")
+    lengths = [visible.get(name) if bounds is None else None for name in ("seq_lens", "key_starts")]
+    return mla_attention(q, keys[:, 0], value_dim, lengths[0], lengths[1], bounds, module.scaling)[0]
 
 
 def add_to_interfaces() -> None:

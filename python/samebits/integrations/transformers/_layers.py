@@ -65,10 +65,8 @@ def _lora(module: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _rounded_rmsnorm(module: Any, eps: float, weight_offset: float, x: Tensor) -> Tensor:
-    x, weight = autocast(x), autocast(module.weight)
-    if x.dtype != weight.dtype:
-        return _rmsnorm(module, eps, weight_offset, x)
-    return rmsnorm(dense_rows(x), weight, eps, weight_offset=weight_offset)
+    x = autocast(x)
+    return rmsnorm(dense_rows(x), module.weight.to(x.dtype), eps, weight_offset=weight_offset)
 
 
 def _rmsnorm(module: Any, eps: float, weight_offset: float, x: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ def token_log_probs(
     """The log-probability of each token but the first, as float32 `[B, n - 1]`, with the bits of `Decoder.score`.
 
     Padding gives 0, and so does a text's first token. It has gradients, and never holds all the logits unless the head
-    is wrapped, as by an adapter.
+    is wrapped, as by an adapter, or the logits are capped.
 
     Args:
         model: a patched model of an architecture that `Decoder` runs. It is called once, so pass the outermost wrapper,
@@ -51,7 +51,8 @@ def token_log_probs(
         "input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids, "use_cache": False,
         "logits_to_keep": last + 1, "return_dict": True,
     }  # fmt: skip
-    if type(head).forward is not nn.Linear.forward or is_foreign(head):
+    is_capped = getattr(root.config.get_text_config(), "final_logit_softcapping", None) is not None
+    if is_capped or type(head).forward is not nn.Linear.forward or is_foreign(head):
         return log_probs(autocast(model(**inputs).logits[:, :-1]), ids, temperature=temperature or 1.0)
     # The head has to compute them inside the call, where a wrapper has gathered its weight and awaits its gradient.
     setattr(head, WANTED, (ids, temperature or 1.0))

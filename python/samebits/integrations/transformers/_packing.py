@@ -8,6 +8,8 @@ from samebits.ops.gradients.define import opaque
 
 BOUNDS = "samebits_bounds"
 """The keyword under which they travel to attention."""
+MASK = "samebits_mask"
+"""And that of the padding mask, for gated delta layers. transformers gives them none in a pass of one token."""
 FLASH_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 """A collator may say the same in these. As with transformers' SDPA, the positions count."""
 

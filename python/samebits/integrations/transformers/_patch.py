@@ -13,8 +13,10 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from samebits.integrations.transformers._attention import NAME, register
 from samebits.integrations.transformers._blocks import on_blocks
 from samebits.integrations.transformers._dropout import dropout_guard, require_no_dropout
+from samebits.integrations.transformers._frequencies import has_image_positions
 from samebits.integrations.transformers._generate import STEPS, has_stock_loop
 from samebits.integrations.transformers._layers import WANTED, StandIn, is_harmless, replacement
+from samebits.integrations.transformers._packing import MASK
 from samebits.integrations.transformers._positions import position_arguments, with_positions
 from samebits.integrations.transformers._servable import needs_trial, require_servable, require_trial
 
@@ -102,6 +104,9 @@ class _BeforeCall:
         if self.names is None:
             return args, kwargs
         frequencies = getattr(self.root, _FREQUENCIES)
+        if frequencies is not None and frequencies.config.delta is not None:
+            mask = (dict(zip(self.names, args, strict=False)) | kwargs).get("attention_mask")
+            kwargs = kwargs | ({MASK: mask} if isinstance(mask, torch.Tensor) and mask.ndim == 2 else {})
         return with_positions(self.names, args, kwargs, frequencies is not None, frequencies and frequencies.limit)
 
 
@@ -112,11 +117,13 @@ def _remove_hook(model: nn.Module) -> None:
 
 def _install_around(root: PreTrainedModel) -> None:
     """All that is not a module's forward: the hooks, and the steps of `generate`."""
+    frequencies = getattr(root, _FREQUENCIES)
+    has_plain_positions = frequencies is not None and not has_image_positions(frequencies.rotary)
     for model in root.modules():
         if isinstance(model, PreTrainedModel) and model.config._attn_implementation == NAME:
             # An outer model may work out positions of its own, for images say, and hand them to the one inside.
             is_innermost = not any(_outermost(child) for child in model.children())
-            counts_tokens = is_innermost or (getattr(root, _FREQUENCIES) is not None and model is root.base_model)
+            counts_tokens = is_innermost or (has_plain_positions and model is root.base_model)
             hook = _BeforeCall(root, position_arguments(model) if counts_tokens else None)
             _remove_hook(model)
             vars(model)[_HOOK] = model.register_forward_pre_hook(hook, with_kwargs=True)
@@ -187,6 +194,8 @@ def patch(model: nn.Module) -> list[str]:
         vars(module)[_SEEN] = _is_patched(module)
     for root, implementations, found in zip(roots, before, blocks, strict=True):
         vars(root)[_FREQUENCIES] = None if isinstance(found, str) else found.frequencies
+        if not isinstance(found, str):
+            vars(found.trunk).update(found.trunk_methods)
         vars(root).setdefault(_BEFORE, implementations)
         _install_around(root)
     return list(left)

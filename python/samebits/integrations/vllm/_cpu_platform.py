@@ -1,7 +1,7 @@
 """vLLM on our CPU ops. It needs neither Triton nor vLLM's CPU build, so any vLLM wheel will do."""
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from samebits.integrations.vllm import _options
 
@@ -27,6 +27,11 @@ class CpuPlatform(cpu.CpuPlatform):
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         _options.set_defaults(vllm_config)
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        super().pre_register_and_update(parser)
+        _options.stand_in_for_hybrids()
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

@@ -1,6 +1,6 @@
 """vLLM's CUDA platform, with our options and our worker."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from samebits.integrations.vllm import _options
 
@@ -17,6 +17,11 @@ class GpuPlatform(CudaPlatform):
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         _options.set_defaults(vllm_config)
         super().apply_config_platform_defaults(vllm_config)
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        super().pre_register_and_update(parser)
+        _options.stand_in_for_hybrids()
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

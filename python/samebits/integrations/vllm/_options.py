@@ -2,9 +2,14 @@
 
 import os
 from importlib.metadata import version
+from math import prod
 from typing import TYPE_CHECKING
 
+import torch
+
 from samebits.models.architectures import read_architecture
+from samebits.models.architectures.qwen3_5 import QWEN3_5
+from samebits.models.delta import state_shapes
 from samebits.models.sharding import share_of_heads
 
 if TYPE_CHECKING:
@@ -13,7 +18,9 @@ if TYPE_CHECKING:
 TESTED_VERSIONS = ("0.36.0",)
 LOAD_FORMAT = "samebits"  # which the worker puts in place of the user's
 EAGLES = ("eagle", "eagle3")
-DRAFTERS = ("ngram", "ngram_gpu", "suffix", "draft_model", *EAGLES)
+LOOK_UPS = ("ngram", "ngram_gpu", "suffix")
+DRAFTERS = (*LOOK_UPS, "draft_model", *EAGLES)
+_PAGE_STEP = 64  # attention's tile of keys
 
 # Each option, and the values that keep the promise. Most others would run code that is not ours on a token's way.
 _SUPPORTED: dict[str, dict[str, tuple[object, ...]]] = {
@@ -28,7 +35,7 @@ _SUPPORTED: dict[str, dict[str, tuple[object, ...]]] = {
         "enable_prompt_embeds": (False,), "enable_sleep_mode": (False,), "enable_trace_replay": (False,),
         "return_sampling_mask": (False,),
     },
-    "cache_config": {"cache_dtype": ("auto",), "kv_sharing_fast_prefill": (False,)},
+    "cache_config": {"cache_dtype": ("auto",), "kv_sharing_fast_prefill": (False,), "use_replayssm": (False,)},
     "attention_config": {"backend": (None,)},
     "load_config": {"load_format": ("auto", "hf", "safetensors", "dummy", LOAD_FORMAT)},
     "offload_config.uva": {"cpu_offload_gb": (0,)},
@@ -64,6 +71,37 @@ def set_defaults(config: "VllmConfig") -> None:
         compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
 
 
+def stand_in_for_hybrids() -> None:
+    """vLLM's own classes would have its runner keep books on images and on states. Our states go by position."""
+    from vllm.model_executor.models import ModelRegistry
+
+    from samebits.integrations.vllm._model import Model
+
+    for architecture in QWEN3_5:
+        ModelRegistry.register_model(architecture.model_class, Model)
+
+
+def state_parts(config: "VllmConfig") -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """What one page holds of a gated delta layer."""
+    _, ours = read_architecture(config.model_config.hf_config)
+    history, *floats = state_shapes(ours, config.num_speculative_tokens)
+    return [*((shape, torch.float32) for shape in floats), (history, config.model_config.dtype), ((1,), torch.int32)]
+
+
+def _fit_cache_to_states(config: "VllmConfig") -> None:
+    """vLLM's pages have one size, so those of keys grow until they would hold a state."""
+    model, cache = config.model_config, config.cache_config
+    ours = share_of_heads(read_architecture(model.hf_config)[1], config.parallel_config.tensor_parallel_size)
+    token_bytes = 2 * ours.kv_heads * ours.head_dim * model.dtype.itemsize
+    state_bytes = sum(prod(shape) * dtype.itemsize for shape, dtype in state_parts(config))
+    cache.block_size = max(cache.block_size, -(-state_bytes // (_PAGE_STEP * token_bytes)) * _PAGE_STEP)
+    cache.user_specified_block_size = True  # or vLLM would choose again
+    cache.mamba_page_size_padded = cache.block_size * token_bytes
+    cache.enable_prefix_caching = False  # a state has no part that stands for a prefix
+    for setting in ("mrope_section", "mrope_interleaved"):  # text has one position, where images have three
+        model.hf_text_config.rope_parameters.pop(setting, None)
+
+
 def check_and_name_worker(config: "VllmConfig", worker: str) -> None:
     """vLLM checks every copy of its configuration, those for a draft model too, which may be anything."""
     model, parallel = config.model_config, config.parallel_config
@@ -86,6 +124,10 @@ def check_and_name_worker(config: "VllmConfig", worker: str) -> None:
         share_of_heads(ours, parallel.tensor_parallel_size)
     except ValueError as error:
         raise refusal(str(error)) from None
+    if ours.delta is not None:
+        if (drafting := config.speculative_config) and drafting.method not in LOOK_UPS:
+            raise refusal(f"method={drafting.method} is not supported for a model with gated delta layers")
+        _fit_cache_to_states(config)
     if model.max_model_len > ours.context:
         raise refusal(
             f"max_model_len={model.max_model_len} is past the {ours.context} positions that this model has here"

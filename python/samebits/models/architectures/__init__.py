@@ -3,12 +3,26 @@
 from typing import Any
 
 from samebits.models.architecture import Architecture
-from samebits.models.architectures import gemma3, llama, mistral, mixtral, phi3, qwen2, qwen3, qwen3_moe
+from samebits.models.architectures import (
+    deepseek_v3,
+    gemma3,
+    gemma4,
+    gpt_oss,
+    llama,
+    mistral,
+    mixtral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+)
 from samebits.models.config import ModelConfig
 
 ARCHITECTURES = (
-    llama.LLAMA, mistral.MISTRAL, mixtral.MIXTRAL, qwen2.QWEN2, qwen3.QWEN3, qwen3_moe.QWEN3_MOE, gemma3.GEMMA3,
-    gemma3.GEMMA3_WITH_VISION, phi3.PHI3,
+    llama.LLAMA, mistral.MISTRAL, mixtral.MIXTRAL, qwen2.QWEN2, qwen3.QWEN3, qwen3_moe.QWEN3_MOE, *qwen3_5.QWEN3_5,
+    gemma3.GEMMA3, gemma3.GEMMA3_WITH_VISION, gemma4.GEMMA4, gemma4.GEMMA4_WITH_VISION, phi3.PHI3, gpt_oss.GPT_OSS,
+    deepseek_v3.DEEPSEEK_V3,
 )  # fmt: skip
 
 
@@ -26,5 +40,5 @@ def read_architecture(config: Any) -> tuple[Architecture, ModelConfig]:
             f"transformers' {known.model_class} does, remove the setting"
         )
     if getattr(config, "quantization_config", None) is not None:
-        raise ValueError("the setting quantization_config is not supported")
+        raise ValueError("the setting quantization_config is not supported here, but only by Decoder.from_pretrained")
     return known, known.read_config(config.get_text_config())

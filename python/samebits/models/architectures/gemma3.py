@@ -5,14 +5,15 @@ from math import sqrt
 from typing import Any
 
 from samebits.models.architecture import Architecture
-from samebits.models.blocks import Attention, GatedMlp, Layer
-from samebits.models.config import FULL, SLIDING, ModelConfig, layer_kinds, require_settings, usual_config
+from samebits.models.attention import Attention
+from samebits.models.blocks import GatedMlp, Layer
+from samebits.models.config import FULL, GELU, SLIDING, ModelConfig, layer_kinds, require_settings, usual_config
 from samebits.models.parts import Parts
 from samebits.ops.rows import gated_gelu
 
 
 def read_config(config: Any) -> ModelConfig:
-    require_settings(config, hidden_activation=("gelu_pytorch_tanh", "gelu_new"), hidden_act=None)
+    require_settings(config, hidden_activation=GELU, hidden_act=None)
     return usual_config(
         config,
         layer_kinds(config, [FULL, SLIDING]),

@@ -3,7 +3,8 @@
 from typing import Any
 
 from samebits.models.architecture import Architecture
-from samebits.models.blocks import Attention, GatedMlp, Layer
+from samebits.models.attention import Attention
+from samebits.models.blocks import GatedMlp, Layer
 from samebits.models.config import ModelConfig, one_kind_of_layer, require_settings, usual_config
 from samebits.models.parts import Parts
 

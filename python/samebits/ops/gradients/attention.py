@@ -17,7 +17,7 @@ def _results(q: Tensor, _k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tens
     return q.new_empty(rows + v.shape[-1:]), q.new_empty(rows, dtype=torch.float32)
 
 
-def _offsets(bounds: Tensor, tokens: int, device: torch.device) -> tuple[Tensor, int]:
+def text_offsets(bounds: Tensor, tokens: int, device: torch.device) -> tuple[Tensor, int]:
     """`bounds` without its padding, on the device, and the longest text's length."""
     bounds = bounds.cpu()
     bounds = bounds[: int(torch.searchsorted(bounds, tokens)) + 1].int()
@@ -44,7 +44,7 @@ def attention(
     results = _results(q, k, v)
     out, lse = results
     if bounds is not None:
-        row_offsets, _ = _offsets(bounds, q.shape[0] * q.shape[2], q.device)
+        row_offsets, _ = text_offsets(bounds, q.shape[0] * q.shape[2], q.device)
         key_starts, seq_lens = row_offsets[:-1], row_offsets[1:]
         q, k, v = (_tokens(each).transpose(0, 1)[None] for each in (q, k, v))
         k, v = (each.expand(len(seq_lens), -1, -1, -1) for each in (k, v))
@@ -73,7 +73,7 @@ def attention_backward(
     if bounds is None:
         spans = Spans.of_caches(q, k, seq_lens, key_starts, row_offsets)
     else:
-        offsets, longest = _offsets(bounds, q.shape[0] * q.shape[2], q.device)
+        offsets, longest = text_offsets(bounds, q.shape[0] * q.shape[2], q.device)
         spans = Spans(offsets, None, longest, longest)
     scale = q.shape[3] ** -0.5 if scale is None else scale
     scores = Scores(scale, window, 0 if causal else window_right, softcap, alibi_slopes)

@@ -1,5 +1,6 @@
 """Steps whose roundings have to stay. torch.compile keeps float32 between the elementwise ops that it can see."""
 
+import torch
 from torch import Tensor
 
 from samebits.ops.gradients.define import Gradients, Needs, gradient_of, opaque
@@ -26,3 +27,8 @@ def stored(x: Tensor) -> Tensor:
 @gradient_of(stored, lambda *_: ())
 def _stored(_: Needs, grad: Tensor) -> Gradients:
     return [grad]
+
+
+def rounded(x: Tensor) -> Tensor:
+    """The result of one of torch's elementwise ops, with the rounding that it has in eager mode."""
+    return stored(x) if torch.compiler.is_compiling() else x

@@ -83,6 +83,31 @@ def of_gated_gelu(_: Needs, grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Ten
 
 
 @opaque()
+def gated_sigmoid(gate: Tensor, up: Tensor) -> Tensor:
+    ops.gated_sigmoid.default(out := output_like(up, None), gate, up)
+    return out
+
+
+@gradient_of(gated_sigmoid, every_input)
+def _gated_sigmoid(_: Needs, grad: Tensor, gate: Tensor, up: Tensor) -> Gradients:
+    share = gate.float().sigmoid()
+    return aten.sigmoid_backward((grad.float() * up).sum_to_size(gate.shape), share).to(gate.dtype), (grad * share).to(
+        up.dtype
+    )
+
+
+@opaque()
+def tanh(x: Tensor) -> Tensor:
+    ops.tanh.default(out := output_like(x, None), x)
+    return out
+
+
+@gradient_of(tanh, lambda _, result, _x: (result,))
+def _tanh(_: Needs, grad: Tensor, result: Tensor) -> Gradients:
+    return [aten.tanh_backward(grad, result)]
+
+
+@opaque()
 def rope(x: Tensor, positions: Tensor, inv_freq: Tensor, interleaved: bool, attention_factor: float) -> Tensor:
     ops.rope.default(out := output_like(x, None), x, positions, inv_freq, interleaved, attention_factor)
     return out

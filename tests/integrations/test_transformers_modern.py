@@ -1,0 +1,59 @@
+"""The patch on models with experts, states, latents or shared keys."""
+
+import pytest
+import torch
+import transformers
+
+from patched_models import generated_logits, inference, left_padded, patched_on  # noqa: F401
+from samebits import Decoder
+from samebits.integrations.transformers import patch
+from support import assert_same_bits
+from tiny_models import MODERN, random_ids, tiny_model
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("family", MODERN)
+def test_a_padded_batch_generates_with_the_decoders_bits(device, family, cache):
+    model, prompts = patched_on(device, family).bfloat16(), [random_ids(count) for count in (1, 30, 7)]
+    decoder = Decoder.from_transformers(model)
+    for prompt, logits in zip(prompts, generated_logits(model, prompts, cache_implementation=cache), strict=True):
+        assert_same_bits(logits, decoder.logits(prompt + logits.argmax(-1)[:-1].tolist())[-6:].float())
+
+
+@pytest.mark.parametrize("family", MODERN)
+def test_chunks_that_begin_in_the_padding(device, family):
+    model, prompts = patched_on(device, family).bfloat16(), [random_ids(20), random_ids(13)]
+    (ids, mask), cache = left_padded(prompts, pad=5).values(), transformers.DynamicCache(config=model.config)
+    spans = ((0, 1), (1, 2), (2, 9), (9, 10), (10, 20))
+    got = torch.cat([model(ids[:, a:b], attention_mask=mask[:, :b], cache=cache).logits for a, b in spans], 1)
+    assert_same_bits([got[0], got[1, 7:]], list(map(Decoder.from_transformers(model).logits, prompts)))
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "deepseek", "gemma4", "gpt-oss"])
+def test_rejected_drafts_change_no_bit(device, family):
+    model, prompt = patched_on(device, family).bfloat16(), [*range(97), 3, 4]
+    want = generated_logits(model, [prompt], 12)
+    assert_same_bits(generated_logits(model, [prompt], 12, prompt_lookup_num_tokens=3), want)
+
+
+def test_an_images_positions_are_left_to_the_model():
+    text, ids = tiny_model("qwen3.5").config.to_dict(), torch.tensor([[1, 90, *[91] * 4, 92, 5, 6]])
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 96}
+    config = transformers.Qwen3_5Config(
+        text_config=text | {"initializer_range": 0.3}, vision_config=vision | {"patch_size": 2},
+        vision_start_token_id=90, image_token_id=91, vision_end_token_id=92,
+    )  # fmt: skip
+    model = transformers.Qwen3_5ForConditionalGeneration(config).eval()
+    inputs = {
+        "input_ids": ids, "attention_mask": torch.ones_like(ids), "mm_token_type_ids": (ids == 91).int(),
+        "pixel_values": torch.randn(16, 24), "image_grid_thw": torch.tensor([[1, 4, 4]]),
+    }  # fmt: skip
+
+    def logits():
+        steps = model.generate(**inputs, max_new_tokens=3, output_logits=True, return_dict_in_generate=True).logits
+        return model(**inputs).logits, *steps
+
+    want = logits()
+    with pytest.warns(UserWarning, match="left these modules"):
+        assert all("visual" in name for name in patch(model))
+    torch.testing.assert_close(logits(), want, atol=1e-3, rtol=0)

@@ -167,6 +167,39 @@ def quantized() -> str:
 
 
 @published
+def experts() -> str:
+    results = load("experts")
+    lines = (
+        {"Model": row["model"], **counts(row, "rows"), "Ours": row.show("ours_us"), "Triton": row.show("triton_us"),
+         "Ratio": row.show("ratio", 2), "Over the floor": row.show("over_floor", 2)}
+        for row in results.rows
+    )  # fmt: skip
+    return table(lines, source("experts.py", results))
+
+
+@published
+def experts_step() -> str:
+    results = load("experts_step")
+    lines = (
+        {"Shape": row["model"], "Step, ms": row.show("step_ms", 2), "Floor, ms": row.show("floor_ms", 2),
+         "Ratio": row.show("ratio", 2)}
+        for row in results.rows
+    )  # fmt: skip
+    return table(lines, source("experts_step.py", results))
+
+
+@published
+def delta() -> str:
+    results = load("delta")
+    lines = (
+        {**counts(row, "heads", "batch", "rows"), "Ours": row.show("ours_us"), "Peer": row.show("fla_us"),
+         "Ratio": row.show("ratio", 2)}
+        for row in results.rows
+    )  # fmt: skip
+    return table(lines, source("delta.py", results))
+
+
+@published
 def generate() -> str:
     results = load("generate")
     lines = (

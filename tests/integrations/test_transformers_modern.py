@@ -1,5 +1,7 @@
 """The patch on models with experts, states, latents or shared keys."""
 
+import inspect
+
 import pytest
 import torch
 import transformers
@@ -9,6 +11,8 @@ from samebits import Decoder
 from samebits.integrations.transformers import patch
 from support import assert_same_bits
 from tiny_models import MODERN, random_ids, tiny_model
+
+CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -25,12 +29,14 @@ def test_chunks_that_begin_in_the_padding(device, family):
     model, prompts = patched_on(device, family).bfloat16(), [random_ids(20), random_ids(13)]
     (ids, mask), cache = left_padded(prompts, pad=5).values(), transformers.DynamicCache(config=model.config)
     spans = ((0, 1), (1, 2), (2, 9), (9, 10), (10, 20))
-    got = torch.cat([model(ids[:, a:b], attention_mask=mask[:, :b], cache=cache).logits for a, b in spans], 1)
+    got = torch.cat([model(ids[:, a:b], attention_mask=mask[:, :b], **{CACHE: cache}).logits for a, b in spans], 1)
     assert_same_bits([got[0], got[1, 7:]], list(map(Decoder.from_transformers(model).logits, prompts)))
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "deepseek", "gemma4", "gpt-oss"])
 def test_rejected_drafts_change_no_bit(device, family):
+    if family == "qwen3.5" and not hasattr(transformers.Cache, "get_recurrent_states_to_keep"):
+        pytest.skip("this version of transformers cannot take a state back")
     model, prompt = patched_on(device, family).bfloat16(), [*range(97), 3, 4]
     want = generated_logits(model, [prompt], 12)
     assert_same_bits(generated_logits(model, [prompt], 12, prompt_lookup_num_tokens=3), want)

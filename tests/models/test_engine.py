@@ -212,7 +212,7 @@ def test_the_cache_is_what_a_call_can_use_as_far_as_memory_is_free(device, monke
     assert tight.generate(prompts, 32) == want
     [large], [small] = ([space.rounds for space in each._engine.workspaces._idle] for each in (roomy, tight))
     assert 64 * 2 <= large.pages <= 64 * 3
-    assert 200_000 < small._cache.nbytes < 300_000
+    assert 200_000 < sum(side.nbytes for layer in small._cache for side in layer) < 300_000
 
 
 def test_the_cache_can_be_given_back(device):
@@ -223,7 +223,7 @@ def test_the_cache_can_be_given_back(device):
 
     decoder, prompts = Decoder.from_transformers(tiny_model(), device), [random_ids(900) for _ in range(9)]
     before, want = held(), decoder.generate(prompts, 3)
-    cache = weakref.ref(decoder._engine.workspaces._idle[0].rounds._cache.untyped_storage())
+    cache = weakref.ref(decoder._engine.workspaces._idle[0].rounds._cache[0][0].untyped_storage())
     decoder.release_cache()
     assert cache() is None
     assert torch.cuda.memory_reserved() <= before

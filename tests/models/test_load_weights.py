@@ -16,10 +16,13 @@ LAST = "model.layers.1.mlp.down_proj.weight"
 @pytest.mark.parametrize("copy", [False, True])
 def test_it_gives_the_bits_of_a_new_decoder_with_the_old_graphs(device, family, copy, monkeypatch):
     old, new = tiny_model(family).to(device, torch.bfloat16), tiny_model(family)
+    if family.startswith("deepseek") and not copy:  # whose router would keep more digits than `old` has
+        new = new.bfloat16().float()
     decoder = Decoder.from_transformers(old, copy=copy)
     want = Decoder.from_transformers(new, device, torch.bfloat16).generate([PROMPT], 5)
     assert decoder.generate([PROMPT], 5) != want
-    decoder.load_weights(dict(new.named_parameters()) if copy else new.state_dict())
+    buffers = {name: tensor for name, tensor in new.named_buffers() if name in new.state_dict()}
+    decoder.load_weights(dict(new.named_parameters()) | buffers if copy else new.state_dict())
     monkeypatch.delattr(capture.Arena, "capture")
     monkeypatch.delattr(workspaces, "Rounds")
     assert decoder.generate([PROMPT], 5) == want

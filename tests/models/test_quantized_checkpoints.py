@@ -16,7 +16,6 @@ from samebits.models.stored import pieces_of
 from support import assert_same_bits
 from tiny_models import random_ids, tiny_model
 
-ct = pytest.importorskip("compressed_tensors")
 WIDE = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4, "head_dim": 64}
 SIZES = {
     "llama3 tied": {}, "gemma3 vision": {}, "mixtral": {}, "qwen3 moe": {"moe_intermediate_size": 128},
@@ -44,6 +43,8 @@ def block_float8(name, weight):
 
 
 def compressed(scheme):
+    ct = pytest.importorskip("compressed_tensors")
+
     def write(name, weight):
         holder = torch.nn.Sequential(layer := torch.nn.Linear(*weight.shape[::-1], bias=False, dtype=weight.dtype))
         layer.weight.data = weight.clone()
@@ -60,7 +61,7 @@ def compressed(scheme):
 
 
 def settings_of(scheme):
-    return ct.quantization.QuantizationConfig(
+    return pytest.importorskip("compressed_tensors").quantization.QuantizationConfig(
         config_groups={"all": {"targets": ["Linear"], "weights": SCHEMES[scheme]}},
         format="pack-quantized" if "int4" in scheme else "float-quantized",
     )

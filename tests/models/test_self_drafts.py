@@ -15,7 +15,7 @@ from samebits.cli import main
 from samebits.decoder import self_draft, workspaces
 from samebits.decoder.pages import PAGE_SIZE
 from samebits.decoder.rounds import Report, Rounds
-from samebits.models.blocks import CacheSize, PassInputs
+from samebits.models.blocks import CacheSize, PassInputs, Recurrence
 from samebits.models.seeds import sampling_key
 from support import assert_same_bits, ints
 from tiny_models import FAMILIES, factors_of, random_ids, tiny_model, trace
@@ -44,6 +44,10 @@ def outcomes(monkeypatch):
     return seen
 
 
+def stacked(cache):
+    return torch.stack([torch.stack(layer) for layer in cache])
+
+
 def passes(decoder, **options):
     return sum(result.passes for result in decoder.generate([[1, 2], [3]], 40, "self", adapt=False, **options))
 
@@ -68,11 +72,13 @@ def test_the_drafter_is_the_model_in_int4(family, tmp_path):
     tiny_model(family, intermediate_size=128).bfloat16().save_pretrained(tmp_path)
     decoder, want = (Decoder.from_pretrained(tmp_path, "cpu", quantize=form) for form in (None, "int4"))
     ids, rows = random_ids(9), torch.arange(9)
-    inputs = PassInputs(ints(ids), rows, rows, ints([0, 9]), ints([9]))
+    inputs = PassInputs(ints(ids), rows, rows, ints([0, 9]), ints([9]), recurrence=Recurrence(ints([0]), ints([0])))
     drafter = decoder._engine.self_drafts.model_for(decoder._model, decoder._engine.workspaces)
     hidden = want._model.forward(inputs, drafter.new_cache(CacheSize(1, 9)))
     assert_same_bits(drafter.forward(inputs, drafter.new_cache(CacheSize(1, 9))), hidden)
-    assert_same_bits(drafter.head(hidden), samebits.linear(hidden, samebits.quantize(decoder.lm_head, "int4")))
+    assert_same_bits(
+        drafter.head(hidden), drafter.capped(samebits.linear(hidden, samebits.quantize(decoder.lm_head, "int4")))
+    )
     assert drafter.embedding is decoder._model.embedding
 
 
@@ -116,18 +122,18 @@ def test_the_cache_holds_none_of_the_drafters_after_a_round(device, tree, monkey
 
     def watched(rounds, plan, *arguments):
         if not snapshots:
-            rounds._cache.zero_()
+            torch._foreach_zero_([side for layer in rounds._cache for side in layer])
         report = start(rounds, plan, *arguments)
         pages = plan.jobs[0].lease.pages
         snapshots.append(
-            (rounds._cache[:, :, pages].transpose(2, 3).flatten(3, 4), rounds._state.texts.lengths[0].item())
+            (stacked(rounds._cache)[:, :, pages].transpose(2, 3).flatten(3, 4), rounds._state.texts.lengths[0].item())
         )
         return report
 
     def keys_of(cache_of, text):
         rows, cache = torch.arange(len(text)), cache_of.new_cache(CacheSize(1, len(text)))
         cache_of.forward(PassInputs(ints(text), rows, rows, ints([0, len(text)]), ints([len(text)])), cache)
-        return cache[:, :, 0]
+        return stacked(cache)[:, :, 0]
 
     drafter = decoder._engine.self_drafts.model_for(model, decoder._engine.workspaces)
     monkeypatch.setattr(Rounds, "start", watched)

@@ -220,7 +220,7 @@ def test_padding_rows_hold_a_real_token_and_no_slot(device, monkeypatch):
     plan.admitted, plan.new_pages = [(0, Task("", [7, 8], 6, None, Settings()))], [(0, 0, [2])]
     plan.jobs, plan.entries = [None], [0, -1, 0, -1]
     state.load(plan, 2, [[9]])
-    inputs, _ = state.pack(Model.TARGET, state.drafts, 0, 4, 4, ints([0] * 3))
+    inputs, _ = state.pack(Model.TARGET, state.drafts, 0, 4, 4, ints([0] * 3), False)
     got = (inputs.tokens, inputs.slots, inputs.row_offsets, inputs.seq_lens)
     assert [part.tolist() for part in got] == [[8, 9, 7, 7], [33, 34, -1, -1], [0, 2, 2], [3, 0]]
 

@@ -124,7 +124,10 @@ def test_a_wrapped_module_keeps_the_bits(family, path, wrap):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "layout"), [("qwen3", "left"), ("gemma3", "packed")])
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("qwen3", "left"), ("gemma3", "packed"), ("qwen3.5", "packed"), ("gemma4 moe", "left")],
+)
 def test_compiled_under_autocast(device, family, layout):
     torch.compiler.reset()
     model, (_, inputs, _) = patched(device, family, torch.float32), batch_of(layout)

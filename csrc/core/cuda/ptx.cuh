@@ -43,18 +43,6 @@ SAMEBITS_DEVICE void take_turn() {
   let_next_kernel_start();
   wait_for_earlier_kernels();
 }
-inline constexpr unsigned kRehearsingBlocks = 64;  // all of which are resident long before their turn
-// Calls body(is_real), in the kernel's turn. Between kernels that stream weights through L2, instructions come from
-// memory, and a short kernel's time goes to fetching them. So one that `rehearses` first runs the same code while it
-// waits, without touching what other kernels write or read.
-template <class Body>
-SAMEBITS_DEVICE void in_turn(bool rehearses, Body body) {
-#pragma unroll 1
-  for (int is_real = !rehearses; is_real < 2; ++is_real) {
-    if (is_real) wait_for_earlier_kernels();
-    body(is_real != 0);
-  }
-}
 // The first read of each line of a kernel's arguments misses the constant cache, for about 0.3 us. This takes those
 // misses at once, before the wait. `sink` is any word of shared memory that holds nothing yet.
 template <class Arguments>

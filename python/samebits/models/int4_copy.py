@@ -43,7 +43,10 @@ class Int4Copy:
         self._sources: list[tuple[Projection, Projections]] = []
         self._stacks: list[tuple[QuantizedWeight, Weight]] = []
         layers, [output] = self._copied(original.layers), self._copied((original.output,))
-        self.model = replace(original, linear_mode="fixed", layers=layers, output=output, stored=())
+        inputs = self._copied(original.layer_inputs)
+        self.model = replace(
+            original, linear_mode="fixed", layers=layers, output=output, stored=(), layer_inputs=inputs
+        )
 
     @staticmethod
     def bytes_for(original: Transformer) -> int:

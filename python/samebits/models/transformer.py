@@ -113,4 +113,4 @@ class Transformer:
     def capped(self, logits: Tensor) -> Tensor:
         """In place, with transformers' three roundings."""
         cap = self.config.logit_cap
-        return logits if cap is None else tanh(logits.div_(cap), out=logits).mul_(cap)
+        return logits if cap is None else tanh(logits.mul_(1 / cap), out=logits).mul_(cap)

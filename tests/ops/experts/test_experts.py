@@ -1,3 +1,4 @@
+import pickle
 import random
 
 import pytest
@@ -36,7 +37,7 @@ def test_accuracy(device, dtype, activation):
 
 
 @pytest.mark.parametrize("seed", range(10))
-@pytest.mark.parametrize("form", [None, "int4", "float8"])
+@pytest.mark.parametrize("form", [None, "int4", "float8", "mxfp4"])
 def test_drawn_calls_have_the_bits_of_linear(device, dtype, form, seed):
     """With one expert for a row and a weight of 1, the sum is that expert's result."""
     if form and dtype == torch.float32:
@@ -90,12 +91,34 @@ def test_a_call_of_several_batches(device):
 
 
 @pytest.mark.parametrize("outputs", [40, 128])
-@pytest.mark.parametrize("scheme", [("int4",), ("float8",), ("float8", None, None, "tensor")], ids=str)
+@pytest.mark.parametrize("scheme", [("int4",), ("float8",), ("mxfp4",), ("float8", None, None, "tensor")], ids=str)
 def test_a_stack_is_its_matrices_quantised_alone(device, scheme, outputs):
     weight = torch.randn(3, outputs, 200).half()
     alone = [quantize(matrix, *scheme) for matrix in weight]
     for stack in (quantize(weight, *scheme), QuantizedWeight.stack(alone)):
         assert_same_bits(stack.dequantize(), torch.stack([each.dequantize() for each in alone]))
+
+
+E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+
+
+@pytest.mark.parametrize(("dtype", "exponents"), [(torch.bfloat16, [1, 127, 250]), (torch.float16, [104, 127, 140])])
+def test_every_mxfp4_code(device, dtype, exponents):
+    codes, powers = torch.arange(16).repeat(3, 2), torch.tensor(exponents, dtype=torch.uint8)[:, None]
+    weight = pickle.loads(pickle.dumps(QuantizedWeight.from_mxfp4(codes, powers, dtype)))
+    want = torch.tensor(E2M1 + [-each for each in E2M1]).repeat(2) * 2 ** (powers.double() - 127)
+    assert torch.equal(weight.dequantize().double(), want)
+    with pytest.raises(ValueError, match="MXFP4 is for experts"):
+        samebits.linear(torch.ones(32, dtype=dtype), weight)
+    with pytest.raises(ValueError, match="overflows"):
+        QuantizedWeight.from_mxfp4(codes, powers | 255, dtype)
+
+
+def test_mxfp4_rounds_to_the_nearest_with_ties_to_even(device):
+    values = torch.tensor([[0.25, 0.26, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 5.5, 7.5]])
+    want = torch.tensor([[0, 0.5, 1, 1, 2, 2, 4, 4, 6, 6]])
+    for scale in (-1, 2**-9, 64):
+        assert torch.equal(quantize((values * scale).half(), "mxfp4").dequantize().float(), want * scale)
 
 
 def test_matrices_that_do_not_belong_together_are_refused():

@@ -156,3 +156,14 @@ def test_torch_modes(device, dtype, mode):
 def test_rows_mode_keeps_a_rows_bits(device, dtype):
     x, weight, bias = operands(dtype, 9, 257, 1027)
     assert_same_bits(samebits.linear(x, weight, bias, mode="rows")[3], samebits.linear(x[3], weight, bias, mode="rows"))
+
+
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 512, 128), (130, 128, 512), (5, 37, 75), (3, 8, 0)])
+def test_each_head_has_the_bits_of_linear(device, dtype, rows, outputs, inputs):
+    x, weight = (
+        torch.randn(rows, 3, inputs + 8).to(dtype)[..., 8:],
+        torch.randn(3, outputs + 5, inputs).to(dtype)[:, 5:],
+    )
+    want = torch.stack([samebits.linear(x[:, head], weight[head]) for head in range(3)], 1)
+    assert_same_bits(samebits.head_linear(x, weight), want)
+    assert_same_bits(samebits.head_linear(misaligned(x), weight), want)

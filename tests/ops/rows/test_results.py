@@ -9,7 +9,11 @@ from samebits import reference
 from support import INF, NAN, assert_accurate, assert_same_bits, ints, misaligned
 
 WIDTHS = [1, 7, 64, 576, 4096, 8195]
-ACTIVATIONS = {"gated_silu": functional.silu, "gated_gelu": lambda x: functional.gelu(x, approximate="tanh")}
+ACTIVATIONS = {
+    "gated_sigmoid": torch.sigmoid,
+    "gated_silu": functional.silu,
+    "gated_gelu": lambda x: functional.gelu(x, approximate="tanh"),
+}
 
 
 def frequencies(rotary_dim, base=10000.0):
@@ -79,6 +83,17 @@ def test_gated_activations(device, dtype, width, name):
     assert_accurate(got, exact, exact.to(dtype))
     assert_same_bits(op(gate[1, -1:], up[1, -1:]), got[1, -1:])
     assert_same_bits(op(gate, up, out=gate), got)
+
+
+def test_one_gate_serves_its_row(device, dtype):
+    gate, up = torch.randn(5, 3).to(dtype)[:, 1:2], torch.randn(5, 2101).to(dtype)
+    assert_same_bits(samebits.gated_sigmoid(gate, up), samebits.gated_sigmoid(gate.repeat(1, 2101), up))
+
+
+def test_tanh(device, dtype):
+    x = torch.cat([torch.randn(2000) * torch.logspace(-4, 1, 2000), torch.tensor([0, INF, -INF, NAN])]).to(dtype)
+    want = x.double().tanh().to(dtype)
+    torch.testing.assert_close(samebits.tanh(x), want, rtol=3 * torch.finfo(dtype).eps, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("op", [samebits.gated_silu, samebits.gated_gelu])

@@ -46,11 +46,11 @@ struct Frequencies {
 };
 
 template <class T>
-SAMEBITS_DEVICE void turn_head(const RopeParams& p, int64_t position, Frequencies frequencies, T* head, bool loads) {
+SAMEBITS_DEVICE void turn_head(const RopeParams& p, int64_t position, Frequencies frequencies, T* head) {
 #pragma unroll 1
   for (int pair = lane_id(); pair < p.pairs; pair += kWarp) {
     const Rotation rotation = Rotation::of(p, position, frequencies.next);
-    frequencies = {frequencies.after, loads ? Frequencies::load(p, pair + 2 * kWarp) : 0};
+    frequencies = {frequencies.after, Frequencies::load(p, pair + 2 * kWarp)};
     T &first = head[p.first_column(pair)], &second = head[p.second_column(pair)];
     const float a = widen(first), b = widen(second);
     first = narrow<T>(rotation.first(a, b));
@@ -71,41 +71,31 @@ __global__ void __launch_bounds__(kWarps* kWarp) rope_kv_write_kernel(const __gr
   const int head = is_q ? index : is_v ? index - q_heads - kv_heads : index - q_heads;
   const T* source = (is_q ? p.rope.x : is_v ? p.write.v : p.write.k).row<T>(batch, head, row);
   const T* weights = static_cast<const T*>(is_q ? p.q_weight : is_v ? nullptr : p.k_weight);
-  if (weights && first_column(0) < width) prefetch_line(weights + first_column(0));
-  if (2 * lane_id() < p.rope.pairs) prefetch_line(p.rope.inv_freq + 2 * lane_id());
   touch_arguments(p, sink);
-  let_next_kernel_start();
-  if (batch >= p.write.batch) return wait_for_earlier_kernels();
+  take_turn();
+  if (batch >= p.write.batch) return;
 
-  in_turn(kStartsEarly && gridDim.x <= kRehearsingBlocks, [&](bool is_real) {
-    const RopeParams& rope = p.rope;
-    Frequencies frequencies{1, 1};
-    IndexWords position{1, 0};
-    HeadPart<T> part = {}, weight = {};
-    Place place{};
-    if (is_real) {  // every load starts before any is used: one after another, they would be most of the time
-      frequencies = {Frequencies::load(rope, lane_id()), Frequencies::load(rope, lane_id() + kWarp)};
-      position = rope.positions.fetch(batch, row);
-      load_head<T>(part, source, width);
-      if (weights) load_head<T>(weight, weights, width);
-      if (!is_q) place = p.write.destination(batch, row);
-      if (!is_q && place.page < 0) return;
-    }
+  // Every load starts before any is used: one after another, they would be most of the kernel's time.
+  const Frequencies frequencies{Frequencies::load(p.rope, lane_id()), Frequencies::load(p.rope, lane_id() + kWarp)};
+  const IndexWords position = p.rope.positions.fetch(batch, row);
+  HeadPart<T> part, weight = {};
+  load_head<T>(part, source, width);
+  if (weights) load_head<T>(weight, weights, width);
+  const Place place = is_q ? Place{} : p.write.destination(batch, row);
+  if (!is_q && place.page < 0) return;
 
-    if (weights) normalize_head<T>(p, part, weight);
+  if (weights) normalize_head<T>(p, part, weight);
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) held[warp_id()][c * kWarp + lane_id()] = part[c];
-    T* values = reinterpret_cast<T*>(held[warp_id()]);
-    __syncwarp();
-    if (!is_v) turn_head(rope, rope.positions.from(position, row), frequencies, values, is_real);
-    __syncwarp();
-    if (!is_real) return;
-    if (is_q) {
-      copy_row(rope.out.row<T>(batch, head, row), values, width);
-    } else {
-      write_row(cache, is_v ? cache.v : cache.k, place, head, values);
-    }
-  });
+  for (int c = 0; c < kChunks; ++c) held[warp_id()][c * kWarp + lane_id()] = part[c];
+  T* values = reinterpret_cast<T*>(held[warp_id()]);
+  __syncwarp();
+  if (!is_v) turn_head(p.rope, p.rope.positions.from(position, row), frequencies, values);
+  __syncwarp();
+  if (is_q) {
+    copy_row(p.rope.out.row<T>(batch, head, row), values, width);
+  } else {
+    write_row(cache, is_v ? cache.v : cache.k, place, head, values);
+  }
 }
 
 }  // namespace

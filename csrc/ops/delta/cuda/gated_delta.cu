@@ -2,7 +2,6 @@
 //
 // Four warps hold the state and apply the tokens. The others stage the next tokens meanwhile: one warp for steps, whose
 // time goes to moving the states, and four for prompts.
-#include <cstdlib>
 #include "core/cuda/barriers.cuh"
 #include "ops/delta/cuda/recurrence.cuh"
 
@@ -53,7 +52,7 @@ void launch_instance(const Backend& backend, const DeltaParams& p) {
   const int parts = ceil_div(p.value_dim, kTeams * kColumns);
   const int64_t items = p.sequences.count + (p.sequences.row_offsets ? 1 : 0);  // one more, for the rows of none
   const Grid grid{items * p.heads * parts, threads_for(kTokens), 0,
-                  kTokens == kStepTokens && !getenv("DV") ? Carveout::kAsNeeded : Carveout::kLargest};
+                  kTokens == kStepTokens ? Carveout::kAsNeeded : Carveout::kLargest};
   launch_kernel<gated_delta_kernel<T, kColumns, kTokens, kWhole>>("gated_delta", backend, grid, p, Divisor::of(parts),
                                                                   Divisor::of(p.heads));
 }

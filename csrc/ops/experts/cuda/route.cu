@@ -10,7 +10,7 @@
 namespace samebits::cuda {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kWarps = 4, kRehearsingBlocks = 64;
 
 // Bit g says whether group g is among the best.
 template <class Ranked>
@@ -25,7 +25,8 @@ SAMEBITS_DEVICE uint32_t best_groups(const RouteParams& p, Ranked ranked) {
   return __ballot_sync(kFullMask, better < p.top_groups);
 }
 
-// A thread has kOwn experts, in registers.
+// A thread has kOwn experts, in registers. The kernels around this one stream weights through L2, so its instructions
+// come from memory. A small grid therefore runs once on zeros while it waits for its turn, and stores nothing then.
 template <class T, int kOwn>
 __global__ void __launch_bounds__(kWarps* kWarp) route_kernel(const __grid_constant__ RouteParams p) {
   __shared__ float all_scores[kWarps][kOwn * kWarp];
@@ -41,7 +42,9 @@ __global__ void __launch_bounds__(kWarps* kWarp) route_kernel(const __grid_const
   let_next_kernel_start();
   if (row >= p.rows) return wait_for_earlier_kernels();
 
-  in_turn(kStartsEarly && gridDim.x <= kRehearsingBlocks, [&](bool is_real) {
+#pragma unroll 1
+  for (int is_real = !kStartsEarly || gridDim.x > kRehearsingBlocks; is_real < 2; ++is_real) {
+    if (is_real) wait_for_earlier_kernels();
     float scores[kOwn], most = -INFINITY, total = 0;
     uint32_t keys[kOwn];
     for_own([&](int i, int e) { scores[i] = e >= p.experts ? -INFINITY : is_real ? widen(logits[e]) : 0.0f; });
@@ -81,7 +84,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) route_kernel(const __grid_const
     }
     const float weight = p.weight(shared_scores[own_id], chosen_total);
     if (is_real && lane_id() < p.top_k) ids[lane_id()] = own_id, weights[lane_id()] = weight;
-  });
+  }
 }
 
 }  // namespace

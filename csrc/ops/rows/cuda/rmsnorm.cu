@@ -33,8 +33,7 @@ __global__ void __launch_bounds__(kMaxThreads) rmsnorm_kernel(const __grid_const
   const int first = threadIdx.x * kColumns, step = blockDim.x * kColumns;
   __shared__ uint32_t sink;
   let_next_kernel_start();
-  if (first < p.width) prefetch_line(weights + first);
-  if (first < p.width && residual) prefetch_line(residual + first);  // a layer's weights may have pushed it out of L2
+  if (first < p.width) prefetch_line(weights + first);  // in a model, all else that it reads is in L2
   touch_arguments(p, sink);
   wait_for_earlier_kernels();
 

@@ -60,7 +60,8 @@ class Frequencies:
         """Which tokens take `angles`: those of a row past longrope's limit, and those that a hook or an image moves."""
         tokens = None if self.limit is None else positions.amax(1, keepdim=True) >= self.limit
         if self.rotary._forward_hooks or self.rotary._forward_pre_hooks or has_image_positions(self.rotary):
-            plain = self.rotary.forward(x, positions, *(() if kind is None else (kind,)))
+            axes = positions.expand(3, -1, -1) if has_image_positions(self.rotary) else positions
+            plain = self.rotary.forward(x, axes, *(() if kind is None else (kind,)))
             changed = (torch.cat(angles, -1).to(x.dtype) != torch.cat(plain, -1)).any(-1)
             tokens = changed if tokens is None else tokens | changed
         return tokens

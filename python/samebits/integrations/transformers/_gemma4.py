@@ -69,9 +69,10 @@ class _Logits(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             if func is torch.tanh and not kwargs:
-                return tanh(args[0].as_subclass(Tensor))
-            result = func(*args, **(kwargs or {}))
-            return result.as_subclass(cls) if func in (Tensor.div, Tensor.__truediv__) else result
+                return tanh(args[0])
+            if func in (Tensor.div, Tensor.__truediv__) and isinstance(args[1], int | float) and args[1] and not kwargs:
+                return (args[0] * (1 / args[1])).as_subclass(cls)  # torch does that in some backends, and not in others
+            return func(*args, **(kwargs or {}))
 
 
 def head_before_cap(head: StandIn, x: Tensor) -> Any:

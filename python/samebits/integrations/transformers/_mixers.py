@@ -3,8 +3,9 @@
 from typing import Any, cast
 
 import torch
+import transformers
+from packaging.version import Version
 from torch import Tensor, nn
-from transformers import Cache
 
 from samebits.integrations._layout import dense_rows
 from samebits.integrations.transformers._attention import attention_forward, latent_attention_forward
@@ -82,25 +83,24 @@ def _delta_rule(
 ) -> Tensor:  # fmt: skip
     (batch, rows, _), sizes, cache = hidden_states.shape, sizes_of(config), options.get("cache_params", cache)
     mixed, gate, beta, g = block.projected(hidden_states, config, "fixed", None)
-    offsets, before, learned = options.get(BOUNDS), None, (block.a_log.tensor, block.dt_bias.tensor)
+    offsets, before, kept, learned = options.get(BOUNDS), None, 0, (block.a_log.tensor, block.dt_bias.tensor)
     if offsets is not None:
         offsets, cache = offsets.to(mixed.device), None
         mixed, beta, g = (each.flatten(0, 1)[None] for each in (mixed, beta, g))
     elif (mask := options.get(MASK, attention_mask)) is not None:  # zeros before a text leave its state at zero
         mixed = mixed.where(mask[:, -rows:, None].to(mixed.device, torch.bool), 0)
     if cache is not None:
-        before = cache.get_recurrent_state(module.layer_idx)
-        before = (
-            mixed.new_zeros((batch, sizes.value_heads, sizes.value_dim, sizes.key_dim), dtype=torch.float32)
-            if before is None
-            else before.mT.clone()
-        )
+        own = cache.layers[module.layer_idx]
+        if own.has_previous_state[0]:
+            before = own.recurrent_states[0].mT.clone()
+        else:
+            before = mixed.new_zeros((batch, sizes.value_heads, sizes.value_dim, sizes.key_dim), dtype=torch.float32)
+        # Assisted generation asks for the state after each of the last tokens, so that it can go back.
+        kept = min(getattr(own, "recurrent_states_to_keep", 0), rows - 1) if own.record_past else 0
         mixed = dense_rows(cache.update_conv_state(mixed.mT, module.layer_idx, conv_kernel_size=sizes.taps).mT)
     mixed = delta.causal_conv(mixed, block.taps.tensor[:, 0], offsets)[:, -g.shape[1] :]
     q, k, v = split_heads(mixed, config)
 
-    # Assisted generation asks for the state after each of the last tokens, so that it can go back.
-    kept = 0 if cache is None else min(cache.get_recurrent_states_to_keep(module.layer_idx), rows - 1)
     results, states = [], []
     for part in zip(
         *(each.split([v.shape[2] - kept, *[1] * kept], 2) for each in (q, k, v, g.mT, beta.mT)), strict=True
@@ -126,8 +126,8 @@ def _unused(module: nn.Module, x: Tensor) -> Any:
 def mixer_forwards(block: Mixer, frequencies: Frequencies, number: int, taken: set[nn.Module]) -> Forwards:
     module, forwards = stock(cast(Child, block.out).parent), Forwards()
     if isinstance(block, DeltaRule):
-        if not hasattr(Cache, "get_recurrent_states_to_keep"):
-            raise ValueError("its gated delta layers need a newer transformers")
+        if Version(transformers.__version__).release < (5, 17):  # whose caches hold states in another way
+            raise ValueError("its gated delta layers need transformers 5.17 or later")
         norm, conv = stock(cast(Child, block.norm).module), cast(Child, block.taps).parent
         require(type(conv) is nn.Conv1d and conv.bias is None and not is_foreign(conv), conv)
         forwards[module] = StandIn(_delta_rule, module, block, frequencies.config)

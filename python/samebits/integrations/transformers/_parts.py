@@ -12,6 +12,7 @@ from samebits.integrations.transformers._layers import StandIn, is_foreign
 from samebits.models.config import ModelConfig
 from samebits.models.latent import head_sides
 from samebits.ops.experts import Routes
+from samebits.ops.gradients.roundings import rounded
 from samebits.ops.library import autocast
 
 Forwards = dict[nn.Module, StandIn]
@@ -57,7 +58,7 @@ class Child:
 
     @property
     def tensor(self) -> Tensor:
-        return autocast(self.module)
+        return rounded(autocast(self.module))
 
     def __call__(self, x: Tensor, *_: object) -> Any:
         module = self.module

@@ -13,7 +13,8 @@ from samebits.models.parts import Parts
 
 def read_config(config: Any) -> ModelConfig:
     require_settings(config)
-    alpha, limit = getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)
+    usual = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}  # which older versions of transformers always use
+    alpha, limit = (getattr(config, name) if hasattr(type(config), name) else usual[name] for name in usual)
     routing = Routing(config.num_experts_per_tok, activation="clamped", alpha=alpha, limit=limit)
     return usual_config(config, layer_kinds(config, [FULL, SLIDING]), routing=routing)
 

@@ -131,6 +131,18 @@ def tiny_model(family="llama", **changes):
     return model
 
 
+def with_vision(qwen3_5, **changes):
+    """A model of that one's text configuration, as the makers' checkpoints have it."""
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 96}
+    text = qwen3_5.config
+    config = transformers.AutoConfig.for_model(
+        text.model_type.removesuffix("_text"), text_config=text.to_dict() | {"initializer_range": 0.15},
+        vision_config=vision | {"patch_size": 2}, **changes,
+    )  # fmt: skip
+    with torch.device("cpu"):
+        return transformers.AutoModelForImageTextToText.from_config(config).eval()
+
+
 def sentencepiece_tokenizer(**options):
     """A Llama tokenizer with byte fallback and five pieces, 264 tokens in all. It starts each text with `<s>`."""
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "▁b"]

@@ -12,10 +12,7 @@ from samebits.integrations.transformers import patch, unpatch
 from support import assert_same_bits
 from tiny_models import VOCAB, random_ids
 
-EXPERTS = {
-    "first_k_dense_replace": 1, "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1,
-    "moe_intermediate_size": 16, "experts_implementation": "eager",
-}  # fmt: skip
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "experts_implementation": "eager"}
 
 
 def state_of(model):
@@ -34,13 +31,12 @@ def assert_refused(model, error, message):
 @pytest.mark.parametrize(
     ("family", "changes", "some_names", "warning"),
     [
-        ("gpt_oss", {}, {"model.layers.1.mlp.router"}, "GptOssExperts (model.layers.0.mlp.experts and 1 more)"),
-        ("deepseek_v3", EXPERTS, {"model.layers.1.mlp.gate"}, "DeepseekV3TopkRouter (model.layers.1.mlp.gate)"),
+        ("olmoe", EXPERTS, {"model.layers.1.mlp.gate"}, "OlmoeExperts (model.layers.0.mlp.experts and 1 more)"),
         ("gpt2", {}, {"transformer.ln_f"}, "Conv1D (transformer.h.0.attn.c_attn and 7 more)"),
         ("modernbert-decoder", {"pad_token_id": 0}, {"model.final_norm"}, "LayerNorm"),
         ("cohere", {}, {"model.norm"}, "CohereLayerNorm"),  # with an RMS norm's attributes
     ],
-    ids=["experts", "DeepSeek's experts", "Conv1D", "layer norm without a bias", "layer norm"],
+    ids=["experts", "Conv1D", "layer norm without a bias", "layer norm"],
 )
 def test_patch_names_what_it_leaves(device, family, changes, some_names, warning):
     model, ids = model_on(device, family, **changes), torch.tensor([random_ids(20)])

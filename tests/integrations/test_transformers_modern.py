@@ -10,7 +10,7 @@ from patched_models import generated_logits, inference, left_padded, patched_on 
 from samebits import Decoder
 from samebits.integrations.transformers import patch
 from support import assert_same_bits
-from tiny_models import MODERN, random_ids, tiny_model
+from tiny_models import MODERN, random_ids, tiny_model, with_vision
 
 CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 
@@ -42,14 +42,15 @@ def test_rejected_drafts_change_no_bit(device, family):
     assert_same_bits(generated_logits(model, [prompt], 12, prompt_lookup_num_tokens=3), want)
 
 
+def test_gemma_takes_embeddings():
+    model, ids = patched_on("cpu", "gemma4", hidden_size_per_layer_input=0), torch.tensor([random_ids(9)])
+    model.config.image_token_id = model.config.video_token_id = model.config.audio_token_id = 0
+    assert_same_bits(model(inputs_embeds=model.get_input_embeddings()(ids)).logits, model(ids).logits)
+
+
 def test_an_images_positions_are_left_to_the_model():
-    text, ids = tiny_model("qwen3.5").config.to_dict(), torch.tensor([[1, 90, *[91] * 4, 92, 5, 6]])
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 96}
-    config = transformers.Qwen3_5Config(
-        text_config=text | {"initializer_range": 0.3}, vision_config=vision | {"patch_size": 2},
-        vision_start_token_id=90, image_token_id=91, vision_end_token_id=92,
-    )  # fmt: skip
-    model = transformers.Qwen3_5ForConditionalGeneration(config).eval()
+    model = with_vision(tiny_model("qwen3.5"), vision_start_token_id=90, image_token_id=91, vision_end_token_id=92)
+    ids = torch.tensor([[1, 90, *[91] * 4, 92, 5, 6]])
     inputs = {
         "input_ids": ids, "attention_mask": torch.ones_like(ids), "mm_token_type_ids": (ids == 91).int(),
         "pixel_values": torch.randn(16, 24), "image_grid_thw": torch.tensor([[1, 4, 4]]),

@@ -1,6 +1,7 @@
 """The promise, for the architectures with experts, states, latents or shared keys."""
 
 import copy
+import json
 import random
 
 import pytest
@@ -11,7 +12,7 @@ from samebits import Decoder
 from samebits.decoder import workspaces
 from samebits.models.blocks import CacheSize
 from support import assert_same_bits
-from tiny_models import MODERN, VOCAB, random_ids, tiny_model, trace
+from tiny_models import MODERN, VOCAB, random_ids, tiny_model, trace, with_vision
 
 
 def assert_same_traces(got, want):
@@ -86,16 +87,41 @@ def test_states_that_do_not_all_fit_take_turns(device, monkeypatch):
 
 @pytest.mark.parametrize("family", ["qwen3.5", "qwen3.5 moe"])
 def test_the_makers_checkpoints_hold_a_vision_model(tmp_path, family):
-    text, ids = tiny_model(family).config, random_ids(20)
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 96}
-    config = transformers.AutoConfig.for_model(
-        text.model_type.removesuffix("_text"), text_config=text.to_dict(), vision_config=vision
-    )
-    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    model, ids = with_vision(tiny_model(family)), random_ids(20)
     model.save_pretrained(tmp_path)
     got = Decoder.from_pretrained(tmp_path, "cpu").logits(ids)
     assert_same_bits(got, Decoder.from_transformers(model).logits(ids))
     torch.testing.assert_close(got, model(torch.tensor([ids])).logits[0].detach(), atol=1e-4, rtol=0)
+
+
+def test_weights_and_adapters_under_the_vision_models_names(tmp_path):
+    peft, ids = pytest.importorskip("peft"), random_ids(20)
+    old, new = (with_vision(tiny_model("qwen3.5")) for _ in range(2))
+    old.save_pretrained(tmp_path / "base")
+    (decoder := Decoder.from_pretrained(tmp_path / "base", "cpu")).load_weights(new.state_dict())
+    assert_same_bits(decoder.logits(ids), Decoder.from_transformers(new).logits(ids))
+    adapted = peft.get_peft_model(old, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "adapter")
+    loaded = Decoder.from_pretrained(tmp_path / "base", "cpu", adapter=tmp_path / "adapter")
+    assert_same_bits(loaded.logits(ids), Decoder.from_transformers(adapted).logits(ids))
+
+
+def test_gemmas_placeholders_are_embedded_as_padding(device):
+    model, ids = tiny_model("gemma4").to(device), [3, 90, 4, 91, 92, 5]
+    model.config.image_token_id, model.config.video_token_id, model.config.audio_token_id = 90, 91, 92
+    want = model(torch.tensor([ids])).logits[0].detach()
+    torch.testing.assert_close(Decoder.from_transformers(model).logits(ids), want, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("settings", [{}, {"quantization_config": {"quant_method": "fp8"}}], ids=["plain", "quantised"])
+def test_deepseeks_further_layers_are_left_out(tmp_path, settings):
+    tiny_model("deepseek", num_hidden_layers=3).bfloat16().save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text()) | settings | {"num_hidden_layers": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
+    assert len(Decoder.from_pretrained(tmp_path, "cpu").config.windows) == 2
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1, "num_nextn_predict_layers": 1}))
+    with pytest.raises(ValueError, match=r"unknown tensor model\.layers\.2"):
+        Decoder.from_pretrained(tmp_path, "cpu")
 
 
 @pytest.mark.parametrize(
@@ -103,6 +129,7 @@ def test_the_makers_checkpoints_hold_a_vision_model(tmp_path, family):
     [
         ("deepseek", {"kv_lora_rank": 520}),
         ("deepseek", {"scoring_func": "softmax"}),
+        ("deepseek", {"n_group": 5}),
         ("qwen3.5", {"linear_key_head_dim": 136}),
         ("qwen3.5", {"linear_conv_kernel_dim": 5}),
         ("gemma4 moe", {"use_bidirectional_attention": "all"}),

@@ -128,6 +128,18 @@ def test_compressed_tensors(device, tmp_path, scheme):
     assert not torch.equal(decoder.logits([1, 2, 3]), before)
 
 
+def test_scales_that_are_bytes_are_exponents(tmp_path):
+    def write(name, weight):
+        codes, exponents = (
+            (weight * 64).to(torch.float8_e4m3fn),
+            torch.full([size // 128 for size in weight.shape], 121),
+        )
+        return {name: codes, f"{name}_scale_inv": exponents.byte()}, codes.bfloat16() / 64
+
+    save_both(tmp_path, wide_model("llama3 tied"), write, {"quant_method": "fp8", "scale_fmt": "ue8m0"})
+    assert_loads_as_stored(tmp_path, "cpu", "float8")
+
+
 def test_mxfp4(device, tmp_path):
     def write(name, weight):
         count, inputs, outputs = weight.shape
@@ -157,7 +169,7 @@ def test_other_schemes_are_refused_by_name(folder):
         "quant_method=gptq": {"quant_method": "gptq"},
         r"weight_block_size=\[64, 64\]": {"quant_method": "fp8", "weight_block_size": [64, 64]},
         "num_bits=8": with_weights(num_bits=8),
-        "num_bits=4": with_weights(type="float"),
+        "format=nvfp4": with_weights(type="float") | {"format": "nvfp4"},
         "group_size=16": with_weights(group_size=16),
         "actorder=group": with_weights(actorder="group"),
         "transform_config": int4 | {"transform_config": {"config_groups": {}}},
@@ -183,6 +195,7 @@ def test_options_that_do_not_fit_are_refused(folder):
         ("wrong shape", lambda tensors, name: tensors.update({name: tensors[name][1:]})),
         ("cannot be read", lambda tensors, name: tensors.update({f"{name}_scale_inv": torch.ones(5, 5)})),
         ("cannot be read", lambda tensors, name: tensors[f"{name}_scale_inv"].fill_(torch.nan)),
+        ("cannot be read", lambda tensors, name: tensors.update({f"{name}_scale_inv": torch.ones(2, 3).int()})),
         ("unknown tensor", lambda tensors, name: tensors.update({f"{name}_g_idx": torch.ones(3)})),
     ],
 )

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 import vllm_runs
 from samebits import Decoder
 from samebits.integrations.vllm._options import DRAFTERS, EAGLES
-from tiny_models import VOCAB, tiny_model
+from tiny_models import VOCAB, tiny_model, with_vision
 from vllm_runs import SMALL, needs_vllm
 
 pytestmark = [needs_vllm, pytest.mark.slow]
@@ -92,7 +92,8 @@ def test_a_crowded_engine_has_the_decoders_bits(device, tmp_path, family):
 @pytest.mark.parametrize("family", ["qwen3 moe", "qwen3.5 moe"])
 def test_experts_and_states(device, tmp_path, family):
     layers = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "linear_attention", "full_attention"]}
-    model, requests = tiny_model(family, **layers if "3.5" in family else {}).bfloat16(), drawn_requests(24)
+    model = (with_vision(tiny_model(family, **layers)) if "3.5" in family else tiny_model(family)).bfloat16()
+    requests = drawn_requests(24)
     answer = run_engine(tmp_path, device, model, [requests], num_gpu_blocks_override=14)
     assert answer["counts"]["vllm:num_preemptions"] > 0
     assert_as_the_decoder(Decoder.from_transformers(model, device), requests, answer["results"][0])

@@ -52,10 +52,12 @@ def test_what_would_break_the_promise_is_refused_by_name(tmp_path):
     tiny_model().save_pretrained(tmp_path / "llama")
     tiny_model("phi3 longrope").save_pretrained(tmp_path / "phi3")
     tiny_model(hidden_act="gelu").save_pretrained(tmp_path / "gelu")
+    tiny_model("deepseek").save_pretrained(tmp_path / "deepseek")
     transformers.GPT2Config(architectures=["GPT2LMHeadModel"]).save_pretrained(tmp_path / "gpt2")
     refusals = {
         None: {},
         "architecture GPT2LMHeadModel": {"model": str(tmp_path / "gpt2")},
+        "DeepSeek-V3 and Gemma 4": {"model": str(tmp_path / "deepseek")},
         "hidden_act=gelu": {"model": str(tmp_path / "gelu")},
         "max_model_len=1024 is past the 512": {"model": str(tmp_path / "phi3"), "max_model_len": 1024},
         "runner_type=pooling": {"runner": "pooling"},

@@ -83,8 +83,8 @@ def _model_and_tokenizer(
             )
         adapter, name, revision = name, config.base_model_name_or_path, revision or config.revision
     model = load_transformers_model(name, dtype, _require_plain_base, revision)
-    add_adapter(model, adapter, config)
     architecture, _ = read_architecture(model.config)
+    add_adapter(model, adapter, config, architecture)
     require_plain_modules(model, architecture, expected_modules(architecture, model.config))
     has_own = is_adapter_folder(adapter) and not lacks_tokenizer(adapter)
     return model, load_tokenizer(adapter) if has_own else load_tokenizer(name, revision)

@@ -8,6 +8,8 @@ import torch
 
 from samebits._errors import first_of
 from samebits._extras import import_extra
+from samebits.models.adapters import plain_name
+from samebits.models.architecture import WITH_VISION, Architecture
 from samebits.models.checkpoint import loading
 from samebits.models.folder import ADAPTER, ModelName
 
@@ -23,7 +25,7 @@ def load_adapter_config(adapter: ModelName) -> Any:
     return config
 
 
-def add_adapter(model: Any, adapter: ModelName, config: Any) -> None:
+def add_adapter(model: Any, adapter: ModelName, config: Any, architecture: Architecture) -> None:
     """In place. The caller's random numbers are left alone, though peft draws some."""
     with (
         loading("adapter", adapter, [ADAPTER], None) as (_, source),
@@ -32,7 +34,14 @@ def add_adapter(model: Any, adapter: ModelName, config: Any) -> None:
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")  # the faults that it warns of are refused here
-        report = import_extra("peft").PeftModel(model, config).load_adapter(source, "default", torch_device="cpu")
-    for fault, tensors in (("lacks", report.missing_keys), ("holds the unknown tensor", report.unexpected_keys)):
+        report = (
+            import_extra("peft")
+            .PeftModel(model, config)
+            .load_adapter(
+                source, "default", torch_device="cpu", key_mapping={rf"^{WITH_VISION}\.": f"{architecture.trunk}."}
+            )
+        )
+    unknown = [name for name in report.unexpected_keys if architecture.is_used(plain_name(name))]
+    for fault, tensors in (("lacks", report.missing_keys), ("holds the unknown tensor", unknown)):
         if tensors:
             raise ValueError(f"the adapter {adapter} {fault} {first_of(tensors)}")

@@ -20,7 +20,15 @@ from samebits.models.folder import (
     require_one_model,
 )
 
-__all__ = ["ModelName", "load_config", "load_tokenizer", "load_transformers_model", "loading", "require_end_tokens"]
+__all__ = [
+    "ModelName",
+    "further_layers",
+    "load_config",
+    "load_tokenizer",
+    "load_transformers_model",
+    "loading",
+    "require_end_tokens",
+]
 
 
 @contextmanager
@@ -49,6 +57,12 @@ def require_end_tokens(model: Any) -> None:
     ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     if ends is not None and not all(isinstance(end, int) for end in (ends if isinstance(ends, list) else [ends])):
         raise ValueError(f"eos_token_id needs to be an integer or a list of them, got {ends!r}")
+
+
+def further_layers(config: Any) -> tuple[str, ...]:
+    """How the names begin of the layers that predict further tokens, which DeepSeek stores after the others."""
+    count = getattr(config, "num_nextn_predict_layers", None) or 0
+    return tuple(f"model.layers.{config.num_hidden_layers + i}." for i in range(count))
 
 
 def load_config(name: ModelName, revision: str | None = None) -> Any:
@@ -101,7 +115,9 @@ def load_transformers_model(
     faults = {
         "lacks": report["missing_keys"],
         "has the wrong shape for": [entry[0] for entry in report["mismatched_keys"]],
-        "holds the unknown tensor": report["unexpected_keys"],
+        "holds the unknown tensor": [
+            key for key in report["unexpected_keys"] if not key.startswith(further_layers(config))
+        ],
     }
     for fault, tensors in faults.items():
         if tensors:

@@ -42,6 +42,9 @@ def require_supported_quantization(settings: Mapping[str, Any]) -> None:
     _require(settings.get("sparsity_config") or {}, format=[None, "dense"])
     for group in (settings.get("config_groups") or {}).values():
         if weights := group.get("weights"):
+            if weights.get("type") == "float" and weights.get("num_bits") != 8:
+                form, bits = settings.get("format"), weights.get("num_bits")
+                raise ValueError(f"quantization_config's format={form} is not supported: its floats have {bits} bits")
             _require(weights, type=["int", "float"], actorder=[None, False, "weight", "static"])
             _require(weights, num_bits=[4 if weights["type"] == "int" else 8], block_structure=blocks)
             is_int4 = weights["type"] == "int"
@@ -64,7 +67,12 @@ def _nibbles(packed: Tensor, count: int) -> Tensor:
 
 
 def _float8(parts: Sequence[Tensor], rows: slice, shape: tuple[int, int], dtype: torch.dtype) -> QuantizedWeight:
-    codes, scales = parts[0], parts[1].float()
+    codes, scales = parts
+    if scales.dtype == torch.uint8:  # exponents
+        scales = scales.view(torch.float8_e8m0fnu)
+    if not scales.is_floating_point():
+        raise ValueError(f"its scales are {scales.dtype}")
+    scales = scales.float()
     if scales.numel() == 1:
         return QuantizedWeight.from_float8(codes[rows], scales.reshape(()), dtype)
     if scales.shape in ((shape[0],), (shape[0], 1)):

@@ -93,6 +93,8 @@ class ModelConfig:
     key_sources: tuple[int, ...] = ()
     """For each layer, the one whose keys and values it attends to, where some have none of their own."""
     logit_cap: float | None = None
+    placeholders: tuple[tuple[int, int], ...] = ()
+    """Each id that stands for an image or a sound, and the one that is embedded in its place."""
     adapter_scales: tuple[tuple[str, float], ...] = field(default=(), repr=False)
     """Each module that has a LoRA adapter, and what multiplies that adapter's result."""
 

@@ -87,8 +87,8 @@ def require_plain_modules(model: Any, architecture: Architecture, expected: Mapp
         if classes and not is_lora(module) and not any(type(module).forward is kind.forward for kind in classes):
             raise ValueError(
                 f"{shown} is a {type(module).__module__}.{type(module).__name__}, which is not supported: the decoder "
-                f"would run it as a {classes[0].__name__}. If it is an adapter other than plain LoRA, merge it first "
-                "with merge_and_unload()"
+                f"would run it as a {classes[0].__name__}. If it is an adapter other than plain LoRA on a linear "
+                "layer, merge it first with merge_and_unload()"
             )
         for attribute, want in numbers.items():
             got = vars(module).get(attribute, want)

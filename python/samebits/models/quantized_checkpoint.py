@@ -16,8 +16,9 @@ from torch import Tensor
 
 from samebits._errors import first_of
 from samebits._extras import import_extra
+from samebits.models.architecture import Architecture
 from samebits.models.architectures import read_architecture
-from samebits.models.checkpoint import loading, require_end_tokens
+from samebits.models.checkpoint import further_layers, loading, require_end_tokens
 from samebits.models.codes import UNUSED, Codes, Target, require_supported_quantization, take_codes
 from samebits.models.folder import WEIGHTS_TEXTS, ModelName, require_one_model, safetensors_files
 from samebits.models.weights import Unread
@@ -119,11 +120,11 @@ def _take_experts(
     return _Stack(name, shape, parts)
 
 
-def _renamed(name: str, trunk: str) -> str:
+def _renamed(name: str, architecture: Architecture) -> str:
     for old, new in _RENAMES:
         name = name.replace(old, new)
     name = f"model.{name}" if name.startswith(_OLD_TOWERS) else name
-    return name.replace("model.language_model.", f"{trunk}.")
+    return architecture.own_name(name)
 
 
 def read_state(name: ModelName, revision: str | None, model: Any, target: Target) -> dict[str, Tensor | Unread]:
@@ -134,7 +135,7 @@ def read_state(name: ModelName, revision: str | None, model: Any, target: Target
         tensors: dict[str, Tensor] = {}
         for file in safetensors_files(source, revision):
             shard = import_extra("safetensors.torch").load_file(file)
-            tensors |= {_renamed(key, architecture.trunk): tensor for key, tensor in shard.items()}
+            tensors |= {_renamed(key, architecture): tensor for key, tensor in shard.items()}
     state: dict[str, Tensor | Unread] = {}
     blanks = architecture.text_tensors(model.state_dict(keep_vars=True))
     is_woven = config.routing is not None and config.routing.activation == "clamped"
@@ -160,4 +161,12 @@ def read_state(name: ModelName, revision: str | None, model: Any, target: Target
 def _ignored(model: Any) -> re.Pattern[str]:
     """What transformers leaves out too, such as the layers that predict further tokens."""
     lists = (getattr(module, "_keys_to_ignore_on_load_unexpected", None) or () for module in model.modules())
-    return re.compile("|".join([r"rotary_emb\.inv_freq", *(pattern for each in lists for pattern in each)]))
+    return re.compile(
+        "|".join(
+            [
+                r"rotary_emb\.inv_freq",
+                *map(re.escape, further_layers(model.config)),
+                *(pattern for each in lists for pattern in each),
+            ]
+        )
+    )

@@ -91,13 +91,16 @@ class Transformer:
         self, inputs: PassInputs, cache: Iterable[LayerCache], taps: Container[int]
     ) -> tuple[Tensor, list[Tensor]]:
         """Also returns the residual after as many layers as each of `taps` says."""
-        residual = embed(self.embedding, inputs.tokens, scale=self.embedding_scale)
+        tokens = inputs.tokens
+        for placeholder, embedded in self.config.placeholders:
+            tokens = tokens.masked_fill(inputs.tokens == placeholder, embedded)
+        residual = embed(self.embedding, tokens, scale=self.embedding_scale)
         update: Tensor | None = None
         tapped = [residual.clone()] if 0 in taps else []
         following = [*(layer.attention.first for layer in self.layers[1:]), self.output]
         own_inputs: list[Tensor | None] = [None] * len(self.layers)
         if self.layer_inputs is not None:
-            own_inputs = [*self.layer_inputs(inputs.tokens, residual, self.config, self.linear_mode).unbind(1)]
+            own_inputs = [*self.layer_inputs(tokens, residual, self.config, self.linear_mode).unbind(1)]
         for number, (layer, later, layer_cache) in enumerate(zip(self.layers, following, cache, strict=True)):
             at = LayerPass(
                 self.config, self.linear_mode, inputs, number, self.inv_freqs[number], layer_cache, own_inputs[number]

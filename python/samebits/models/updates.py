@@ -25,7 +25,7 @@ def write_weights(
     architecture = model.architecture
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict needs to map names to tensors, got {type(state_dict).__name__}")
-    plain = {plain_name(name): tensor for name, tensor in state_dict.items()}
+    plain = {architecture.own_name(plain_name(name)): tensor for name, tensor in state_dict.items()}
     if len(plain) < len(state_dict):
         raise ValueError(
             f"{_OWNER} holds several adapters: pass peft's get_peft_model_state_dict for one of them, and strict=False"

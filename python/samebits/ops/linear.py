@@ -128,6 +128,8 @@ def quantized_linear(
 
 def head_linear(x: Tensor, weight: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`linear` of each head of `x [n, H, K]` with its own `weight [H, N, K]`, and with its bits, as `[n, H, N]`."""
+    if not isinstance(weight, Tensor):
+        raise TypeError(f"head_linear: weight needs to be a tensor, got {type(weight).__name__}")
     if needs_gradients(x, weight, out):
         refuse_options("head_linear", out=out)
         return gradients.head_linear(x, weight)

@@ -47,7 +47,7 @@ def _scaled_embedding(module: nn.Embedding, scales: dict[torch.dtype, float], in
     """The rows are rounded before they are scaled, which torch.compile would skip if it saw the product."""
     rows = autocast(nn.Embedding.forward(module, input_ids))
     each = torch.arange(input_ids.numel(), device=rows.device).view(input_ids.shape)
-    return embed(rows.flatten(0, -2), each, scale=scales[rows.dtype])
+    return embed(rows.reshape(-1, rows.shape[-1]), each, scale=scales[rows.dtype])
 
 
 def _embedding_forwards(module: nn.Module, scale: float) -> Forwards:

@@ -1,5 +1,6 @@
 """One file for each architecture: which blocks it has, and what its weights are called."""
 
+from dataclasses import replace
 from typing import Any
 
 from samebits.models.architecture import Architecture
@@ -41,4 +42,5 @@ def read_architecture(config: Any) -> tuple[Architecture, ModelConfig]:
         )
     if getattr(config, "quantization_config", None) is not None:
         raise ValueError("the setting quantization_config is not supported here, but only by Decoder.from_pretrained")
-    return known, known.read_config(config.get_text_config())
+    own = known.read_config(config.get_text_config())
+    return known, own if known.placeholders is None else replace(own, placeholders=known.placeholders(config))

@@ -32,8 +32,11 @@ def read_config(config: Any) -> ModelConfig:
     if rope["rope_type"] != "default" and (strength := rope.get("mscale_all_dim")):
         scale *= sharpening(rope["factor"], strength) ** 2
     latent = LatentSizes(config.kv_lora_rank, config.qk_nope_head_dim, config.v_head_dim, bool(config.rope_interleave))
+    groups, best = config.n_group or 1, config.topk_group or 1
+    if config.n_routed_experts % groups or best > groups:
+        raise ValueError(f"the setting n_group={config.n_group} does not fit n_routed_experts and topk_group")
     routing = Routing(
-        config.num_experts_per_tok, bool(config.norm_topk_prob), "sigmoid", config.n_group or 1, config.topk_group or 1,
+        config.num_experts_per_tok, bool(config.norm_topk_prob), "sigmoid", groups, best,
         config.routed_scaling_factor,
     )  # fmt: skip
     usual = usual_config(config, layer_kinds(config, [FULL]), attention_scale=scale, latent=latent, routing=routing)

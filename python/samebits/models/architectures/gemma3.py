@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import sqrt
 from typing import Any
 
-from samebits.models.architecture import Architecture
+from samebits.models.architecture import WITH_VISION, Architecture
 from samebits.models.attention import Attention
 from samebits.models.blocks import GatedMlp, Layer
 from samebits.models.config import FULL, GELU, SLIDING, ModelConfig, layer_kinds, require_settings, usual_config
@@ -47,6 +47,6 @@ GEMMA3_WITH_VISION = replace(
     GEMMA3,
     model_type="gemma3",
     model_class="Gemma3ForConditionalGeneration",
-    trunk="model.language_model",
+    trunk=WITH_VISION,
     unused=("model.vision_tower", "model.multi_modal_projector"),
 )

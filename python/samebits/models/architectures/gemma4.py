@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from samebits.models.architecture import Architecture
+from samebits.models.architecture import WITH_VISION, Architecture
 from samebits.models.attention import Attention
 from samebits.models.blocks import GatedMlp, Layer, LayerPass, Learned, Norm, Projection, Unquantized
 from samebits.models.config import (
@@ -184,6 +184,11 @@ def own_inputs(trunk: Parts) -> OwnInputs | None:
     return OwnInputs(table, trunk.projection("per_layer_model_projection"), norm)
 
 
+def placeholders(config: Any) -> tuple[tuple[int, int], ...]:
+    ids, text = (config.image_token_id, config.video_token_id, config.audio_token_id), config.text_config
+    return tuple((each, text.pad_token_id) for each in ids if each is not None and each < text.vocab_size)
+
+
 GEMMA4 = Architecture("gemma4_text", "Gemma4ForCausalLM", read_config, layer, layer_inputs=own_inputs)
 
 # The makers' checkpoints hold a vision model too, and the small ones an audio model.
@@ -191,6 +196,7 @@ GEMMA4_WITH_VISION = replace(
     GEMMA4,
     model_type="gemma4",
     model_class="Gemma4ForConditionalGeneration",
-    trunk="model.language_model",
+    trunk=WITH_VISION,
     unused=("model.vision_tower", "model.embed_vision", "model.audio_tower", "model.embed_audio"),
+    placeholders=placeholders,
 )

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from samebits.models.architecture import Architecture
+from samebits.models.architecture import WITH_VISION, Architecture
 from samebits.models.architectures import llama, mixtral, qwen3
 from samebits.models.blocks import Layer, Mixer
 from samebits.models.config import (
@@ -53,10 +53,11 @@ def layer(parts: Parts) -> Layer:
 
 def _variants(model_type: str, prefix: str) -> tuple[Architecture, Architecture]:
     """The text model alone, and with the vision model that the makers' checkpoints hold."""
-    text = Architecture(f"{model_type}_text", f"{prefix}ForCausalLM", read_config, layer)
+    text = Architecture(
+        f"{model_type}_text", f"{prefix}ForCausalLM", read_config, layer, unused=("model.visual", "mtp")
+    )
     return text, replace(
-        text, model_type=model_type, model_class=f"{prefix}ForConditionalGeneration", trunk="model.language_model",
-        unused=("model.visual",),
+        text, model_type=model_type, model_class=f"{prefix}ForConditionalGeneration", trunk=WITH_VISION,
     )  # fmt: skip
 
 

@@ -90,7 +90,7 @@ FAMILIES = {
     "gemma3": ("gemma3_text", _GEMMA3),
     "gemma3 vision": ("gemma3", _GEMMA3),
     "gpt-oss": ("gpt_oss", _GPT_OSS),
-    "qwen3.5": ("qwen3_5_text", _QWEN3_5),
+    "qwen3.5": ("qwen3_5_text", _QWEN3_5 | {"linear_key_head_dim": 128, "linear_value_head_dim": 64}),
     "qwen3.5 moe": ("qwen3_5_moe_text", _QWEN3_5_MOE),
     "deepseek": ("deepseek_v3", _DEEPSEEK),
     "deepseek narrow": (

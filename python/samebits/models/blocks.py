@@ -182,9 +182,14 @@ class GatedMlp:
         return self.gate_up[0]
 
     def __call__(self, x: Tensor, config: ModelConfig, mode: LinearMode, later: Projection | None) -> Tensor:
+        return self.with_activation(self.activation, x, mode, later)
+
+    def with_activation(
+        self, activation: Callable[[Tensor, Tensor], Tensor], x: Tensor, mode: LinearMode, later: Projection | None
+    ) -> Tensor:
         parts = project_all(self.gate_up, x, mode, self.down)
         gate, up = parts[0].chunk(2, -1) if len(parts) == 1 else parts
-        return self.down(self.activation(gate, up), mode, later)
+        return self.down(activation(gate, up), mode, later)
 
 
 @dataclass(frozen=True)

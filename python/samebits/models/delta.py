@@ -37,12 +37,16 @@ def split_heads(mixed: Tensor, config: ModelConfig) -> list[Tensor]:
     return [torch.unflatten(part, -1, (-1, size)).transpose(1, 2) for part, size in parts]
 
 
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, config: ModelConfig) -> Tensor:
+    return gated_silu(gate, rmsnorm(x, weight, config.norm_eps))
+
+
 @dataclass(frozen=True)
 class GatedNorm:
     weight: Tensor
 
     def __call__(self, x: Tensor, gate: Tensor, config: ModelConfig) -> Tensor:
-        return gated_silu(gate, rmsnorm(x, self.weight, config.norm_eps))
+        return gated_norm(x, gate, self.weight, config)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from samebits.models.blocks import Projection, Projections, Unquantized
 from samebits.models.config import ModelConfig
-from samebits.models.mixture import Experts
+from samebits.models.mixture import Experts, run_experts
 from samebits.models.stored import Weight, pieces_of, values_of
 from samebits.models.transformer import Transformer
 from samebits.ops.experts import Routes
@@ -33,8 +33,8 @@ class _Widened(Projection):
 @dataclass(frozen=True)
 class _Int4Experts(Experts):
     def __call__(self, x: Tensor, routes: Routes, config: ModelConfig) -> Tensor:
-        narrow = Experts(self.gate, self.up, self.down, tuple(bias.to(self.gate.dtype) for bias in self.biases))
-        return narrow(x.to(self.gate.dtype), routes, config).to(x.dtype)
+        rows, *biases = (each.to(self.gate.dtype) for each in (x, *self.biases))
+        return run_experts(rows, routes, (self.gate, self.up, self.down), biases, config).to(x.dtype)
 
 
 class Int4Copy:

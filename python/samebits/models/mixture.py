@@ -1,5 +1,6 @@
 """The blocks of a mixture of experts, which takes the place of a layer's MLP."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -22,6 +23,16 @@ def choose(logits: Tensor, config: ModelConfig, bias: Tensor | None = None) -> R
     return route(
         logits, how.top_k, scoring=how.scoring, bias=bias, groups=how.groups, top_groups=how.top_groups,
         normalize=how.normalize, scale=how.scale,
+    )  # fmt: skip
+
+
+def run_experts(
+    x: Tensor, routes: Routes, matrices: Sequence[Matrices], biases: Sequence[Tensor], config: ModelConfig
+) -> Tensor:
+    how, (gate, up, down), (gate_bias, up_bias, down_bias) = routing_of(config), matrices, biases or (None, None, None)
+    return experts(
+        x, *routes, gate, up, down, gate_bias=gate_bias, up_bias=up_bias, down_bias=down_bias,
+        activation=how.activation, alpha=how.alpha, limit=how.limit,
     )  # fmt: skip
 
 
@@ -61,11 +72,7 @@ class Experts:
     biases: tuple[Tensor, ...] = ()
 
     def __call__(self, x: Tensor, routes: Routes, config: ModelConfig) -> Tensor:
-        how, (gate_bias, up_bias, down_bias) = routing_of(config), self.biases or (None, None, None)
-        return experts(
-            x, *routes, self.gate, self.up, self.down, gate_bias=gate_bias, up_bias=up_bias, down_bias=down_bias,
-            activation=how.activation, alpha=how.alpha, limit=how.limit,
-        )  # fmt: skip
+        return run_experts(x, routes, (self.gate, self.up, self.down), self.biases, config)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Runs an architecture of `samebits.models` on its blocks, so that a patched model has a `Decoder`'s bits.
 
 The blocks get the model's own modules as their parts, and the layers keep their wiring. So hooks, adapters, gradient
-checkpointing and FSDP see the calls that they would see without the patch.
+checkpointing and FSDP see the calls that they would see without the patch. A forward makes no block itself, since
+torch 2.11 could not compile its call.
 """
 
 from typing import Any, NamedTuple, cast

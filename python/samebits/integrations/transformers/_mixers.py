@@ -16,7 +16,7 @@ from samebits.integrations.transformers._parts import Child, Forwards, require, 
 from samebits.models.attention import Attention
 from samebits.models.blocks import Mixer
 from samebits.models.config import ModelConfig
-from samebits.models.delta import DeltaRule, GatedNorm, sizes_of, split_heads
+from samebits.models.delta import DeltaRule, gated_norm, sizes_of, split_heads
 from samebits.models.latent import LatentAttention, joined, stored_rank
 from samebits.ops.gradients import delta
 from samebits.ops.rows import gated_sigmoid
@@ -85,7 +85,7 @@ def _delta_rule(
     mixed, gate, beta, g = block.projected(hidden_states, config, "fixed", None)
     offsets, before, kept, learned = options.get(BOUNDS), None, 0, (block.a_log.tensor, block.dt_bias.tensor)
     if offsets is not None:
-        offsets, cache = offsets.to(mixed.device), None
+        cache = None
         mixed, beta, g = (each.flatten(0, 1)[None] for each in (mixed, beta, g))
     elif (mask := options.get(MASK, attention_mask)) is not None:  # zeros before a text leave its state at zero
         mixed = mixed.where(mask[:, -rows:, None].to(mixed.device, torch.bool), 0)
@@ -115,7 +115,7 @@ def _delta_rule(
 
 
 def _gated_norm(module: Any, config: ModelConfig, hidden_states: Tensor, gate: Tensor) -> Tensor:
-    return GatedNorm(module.weight.to(hidden_states.dtype))(hidden_states, gate, config)
+    return gated_norm(hidden_states, gate, module.weight.to(hidden_states.dtype), config)
 
 
 def _unused(module: nn.Module, x: Tensor) -> Any:

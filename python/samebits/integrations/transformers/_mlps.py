@@ -13,9 +13,10 @@ from samebits.integrations.transformers._layers import StandIn, has_hooks, is_fo
 from samebits.integrations.transformers._parts import Child, Forwards, require, stock, unwrapped
 from samebits.models.blocks import GatedMlp, Mlp
 from samebits.models.config import ModelConfig
-from samebits.models.mixture import Experts, Mixture, Router, expert_outputs, routing_of
+from samebits.models.mixture import Experts, Mixture, Outputs, choose, expert_outputs, routing_of, run_experts
 from samebits.ops.experts import Routes
 from samebits.ops.library import autocast
+from samebits.ops.linear import linear
 from samebits.ops.rows import gated_gelu, gated_silu
 
 Gated = Callable[[Tensor, Tensor], Tensor]
@@ -32,17 +33,17 @@ def with_hooks(fused: Gated, activation: Any) -> Gated:
     return hooked if has_hooks(activation) else fused
 
 
-def _mlp(block: GatedMlp, config: ModelConfig, activation: Any, x: Tensor) -> Tensor:
-    return GatedMlp(block.gate_up, block.down, with_hooks(block.activation, activation))(x, config, "fixed", None)
+def _mlp(block: GatedMlp, activation: Any, x: Tensor) -> Tensor:
+    return block.with_activation(with_hooks(block.activation, activation), x, "fixed", None)
 
 
 def _router(module: Any, config: ModelConfig, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    if (choice_bias := getattr(module, "e_score_correction_bias", None)) is not None:
-        block = Router(module.weight.float(), None, is_constant=False, choice_bias=choice_bias.float())
+    rows, bias = dense_rows(autocast(hidden_states)).flatten(0, -2), getattr(module, "bias", None)
+    if (choice_bias := getattr(module, "e_score_correction_bias", None)) is None:
+        logits = linear(rows, autocast(module.weight), None if bias is None else autocast(bias))
     else:
-        bias = getattr(module, "bias", None)
-        block = Router(autocast(module.weight), None if bias is None else autocast(bias), is_constant=False)
-    logits, (ids, weights) = block.routes(dense_rows(autocast(hidden_states)).flatten(0, -2), config, "fixed")
+        logits, choice_bias = linear(rows.float(), module.weight.float()), choice_bias.float()
+    ids, weights = choose(logits, config, choice_bias)
     return logits, weights, ids.long()
 
 
@@ -55,24 +56,24 @@ def _experts(
         return out
     gate, up = autocast(module.gate_up_proj).chunk(2, 1)
     routes = Routes(top_k_index, dense_rows(top_k_weights.float()))
-    return Experts(gate, up, autocast(module.down_proj))(dense_rows(autocast(hidden_states)), routes, config)
+    return run_experts(dense_rows(autocast(hidden_states)), routes, (gate, up, autocast(module.down_proj)), (), config)
 
 
 def _woven_experts(
-    module: Any, config: ModelConfig, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor
-) -> Tensor:
+    module: Any, views: list[Outputs], config: ModelConfig, hidden_states: Tensor, router_indices: Tensor,
+    routing_weights: Tensor,
+) -> Tensor:  # fmt: skip
     """The op needs another layout, so each call copies the experts that it can use."""
     ids, count = router_indices, len(module.down_proj)
     stacks = [module.gate_up_proj, module.down_proj, module.gate_up_proj_bias, module.down_proj_bias]
     if 0 < ids.numel() < count:
         stacks = [stack[ids.flatten().clamp(0, count - 1)] for stack in stacks]
         ids = torch.arange(ids.numel(), device=ids.device).view_as(ids).where((ids >= 0) & (ids < count), -1)
-    views = expert_outputs(module.down_proj.shape[1], is_woven=True)
     gate, up, down, *biases = (
         dense_rows(autocast(view(stacks[place]))) for view, place in zip(views * 2, (0, 0, 1, 2, 2, 3), strict=True)
     )
     routes = Routes(ids, dense_rows(routing_weights.float()))
-    return Experts(gate, up, down, tuple(biases))(dense_rows(autocast(hidden_states)), routes, config)
+    return run_experts(dense_rows(autocast(hidden_states)), routes, (gate, up, down), biases, config)
 
 
 def _mixture(block: Mixture, config: ModelConfig, hidden_states: Tensor) -> Tensor:
@@ -104,7 +105,7 @@ def experts_forwards(block: Experts, config: ModelConfig) -> Forwards:
     module, activation = stock(cast(Child, block).module), routing_of(config).activation
     if activation == "clamped":
         require((module.alpha, module.limit) == (routing_of(config).alpha, routing_of(config).limit), module)
-        return {module: StandIn(_woven_experts, module, config)}
+        return {module: StandIn(_woven_experts, module, expert_outputs(module.down_proj.shape[1], True), config)}
     _activation_of(module, gated_silu if activation == "silu" else gated_gelu, set())
     return {module: StandIn(_experts, module, config)}
 
@@ -112,7 +113,7 @@ def experts_forwards(block: Experts, config: ModelConfig) -> Forwards:
 def mlp_forwards(block: Mlp, config: ModelConfig, taken: set[nn.Module]) -> Forwards:
     if isinstance(block, GatedMlp):
         mlp = stock(cast(Child, block.down).parent)
-        return {mlp: StandIn(_mlp, block, config, _activation_of(mlp, block.activation, taken))}
+        return {mlp: StandIn(_mlp, block, _activation_of(mlp, block.activation, taken))}
     assert isinstance(block, Mixture)
     holder, router = stock(cast(Child, block.router).parent), stock(cast(Child, block.router).module)
     forwards = {router: StandIn(_router, router, config)} | experts_forwards(block.experts, config)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from samebits.integrations.transformers._layers import StandIn, is_foreign
 from samebits.models.config import ModelConfig
-from samebits.models.latent import head_sides
+from samebits.models.latent import HeadSide, head_sides
 from samebits.ops.experts import Routes
 from samebits.ops.gradients.roundings import rounded
 from samebits.ops.library import autocast
@@ -82,15 +82,15 @@ class _Experts(Child):
 @dataclass
 class _Expansion:
     child: Child
-    config: ModelConfig
+    sides: list[HeadSide]
 
     @property
     def keys(self) -> Tensor:
-        return head_sides(self.config)[0](autocast(self.child.module.weight)).contiguous()
+        return self.sides[0](autocast(self.child.module.weight)).contiguous()
 
     @property
     def values(self) -> Tensor:
-        return head_sides(self.config)[1](autocast(self.child.module.weight))
+        return self.sides[1](autocast(self.child.module.weight))
 
 
 @dataclass
@@ -133,4 +133,4 @@ class Children:
     def expansion(self, module: str) -> Any:
         own = (child := self.projection(module)).module
         require(type(own) is nn.Linear and not is_foreign(own), own)
-        return _Expansion(child, self.config)
+        return _Expansion(child, head_sides(self.config))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from samebits.ops.gradients.attention import text_offsets
 from samebits.ops.gradients.define import Gradients, Needs, every_input, gradient_of, opaque
 from samebits.ops.gradients.delta_backward import backward
 from samebits.ops.library import ops, output_like
@@ -13,18 +14,27 @@ from samebits.ops.library import ops, output_like
 _LENGTH_EPS = 1e-6
 
 
+def _on_device(row_offsets: Tensor | None, rows: int, device: torch.device) -> Tensor | None:
+    """They may be the `bounds` of packed texts, which lie on the CPU and are padded."""
+    if row_offsets is None or row_offsets.device == device:
+        return row_offsets
+    return text_offsets(row_offsets, rows, device)[0]
+
+
 def _owners(rows: int, row_offsets: Tensor | None, device: torch.device) -> tuple[Tensor, Tensor]:
     """For each row, the number of its sequence, and whether it has one."""
     places = torch.arange(rows, device=device)
     if row_offsets is None:
         return places * 0, places >= 0
-    owners = (places[:, None] >= row_offsets).sum(1)
+    owners = torch.searchsorted(row_offsets.to(device, torch.int64).contiguous(), places, right=True)
     return owners, (owners > 0) & (owners < len(row_offsets))
 
 
-@opaque()
+@opaque(lambda x, *_: output_like(x, None), tags=[torch.Tag.cudagraph_unsafe])
 def causal_conv(x: Tensor, weight: Tensor, row_offsets: Tensor | None) -> Tensor:
-    ops.causal_conv.default(out := output_like(x, None), x, weight, None, None, None, row_offsets)
+    ops.causal_conv.default(
+        out := output_like(x, None), x, weight, None, None, None, _on_device(row_offsets, x.shape[1], x.device)
+    )
     return out
 
 
@@ -42,7 +52,12 @@ def _causal_conv(_: Needs, grad: Tensor, x: Tensor, weight: Tensor, row_offsets:
     return of_x.to(x.dtype), torch.stack([(of_sum * each).sum((0, 1)) for each in inputs[::-1]], 1).to(x.dtype)
 
 
-@opaque()
+def _results(_q: Tensor, _k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    before = others[-2]
+    return output_like(v, None), v.new_empty(0 if before is None else before.shape, dtype=torch.float32)
+
+
+@opaque(_results, tags=[torch.Tag.cudagraph_unsafe])
 def gated_delta(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, a_log: Tensor | None, dt_bias: Tensor | None,
     before: Tensor | None, row_offsets: Tensor | None,
@@ -51,6 +66,7 @@ def gated_delta(
     out, states, positions = output_like(v, None), None, None
     if before is not None:
         states, positions = output_like(before, None).copy_(before), v.new_ones(len(before), dtype=torch.int32)
+    row_offsets = _on_device(row_offsets, v.shape[2], v.device)
     ops.gated_delta.default(out, q, k, v, g, beta, states, positions, None, row_offsets, a_log, dt_bias)
     return out, v.new_empty(0, dtype=torch.float32) if states is None else states
 

@@ -82,7 +82,7 @@ def test_states_that_do_not_all_fit_take_turns(device, monkeypatch):
     state = decoder._model.cache_bytes(CacheSize(0, 16))
     monkeypatch.setattr(workspaces, "share_for_cache", lambda *_: 6 * state)
     assert decoder.generate(prompts, 9) == want
-    assert decoder._engine.workspaces._idle[0].rounds.slots == 3
+    assert decoder._engine.workspaces._idle[0].rounds.slots == 5  # the keys take less than one state
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "qwen3.5 moe"])

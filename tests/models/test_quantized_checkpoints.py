@@ -128,6 +128,16 @@ def test_compressed_tensors(device, tmp_path, scheme):
     assert not torch.equal(decoder.logits([1, 2, 3]), before)
 
 
+def test_scales_that_fit_no_group_size_are_refused(tmp_path):
+    def write(name, weight):
+        stored, values = compressed("int4 32")(name, weight)
+        return stored | {f"{name}_scale": stored[f"{name}_scale"].repeat(1, 2)}, values
+
+    save_both(tmp_path, wide_model("llama3 tied"), write, settings_of("int4 32").model_dump(mode="json"))
+    with pytest.raises(ValueError, match="16 scales do not divide its 256 inputs"):
+        Decoder.from_pretrained(tmp_path / "quantised", "cpu")
+
+
 def test_scales_that_are_bytes_are_exponents(tmp_path):
     def write(name, weight):
         codes, exponents = (

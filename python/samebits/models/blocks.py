@@ -61,9 +61,6 @@ class Projection:
     bias: Tensor | None
     _: KW_ONLY
     adapter: "Adapter | None" = None
-    is_constant: bool = True
-    """Whether no earlier kernel can still be writing the weight. That holds for a decoder's shared weights too: its
-    calls start with a copy to the device, which ends only after all earlier kernels, and no launch overlaps a copy."""
 
     def __call__(self, x: Tensor, mode: LinearMode, later: "Projection | None", out: Tensor | None = None) -> Tensor:
         """`later` is the next one that will run, whose weights start to load as this one ends."""
@@ -73,8 +70,10 @@ class Projection:
         return result if out is None else out.copy_(result)
 
     def product(self, x: Tensor, mode: LinearMode, later: "Projection | None", out: Tensor | None) -> Tensor:
+        # No earlier kernel can still be writing the weight, even a shared one: a decoder's calls start with a copy to
+        # the device, which ends only after all earlier kernels, and no launch overlaps a copy.
         return linear(
-            x, self.weight, self.bias, mode=mode, constant_weight=self.is_constant,
+            x, self.weight, self.bias, mode=mode, constant_weight=True,
             next_weight=later.weight if later and later.weight.dtype == x.dtype else None, out=out,
         )  # fmt: skip
 

@@ -15,16 +15,9 @@ from samebits.ops.packing import BLOCK, FLOAT8, GROUP_SIZES, MXFP4_GROUP, count_
 from samebits.ops.quantized_weight import QuantizedWeight
 
 UNUSED = (
-    ".input_scale",
-    ".input_zero_point",
-    ".activation_scale",
-    ".output_scale",
-    ".k_scale",
-    ".v_scale",
-    ".q_scale",
-    ".kv_scale",
-    ".prob_scale",
-)
+    ".input_scale", ".input_zero_point", ".activation_scale", ".output_scale", ".k_scale", ".v_scale", ".q_scale",
+    ".kv_scale", ".prob_scale",
+)  # fmt: skip
 """How the names end of the scales for activations, which we never quantise."""
 
 
@@ -89,9 +82,10 @@ def _int4(parts: Sequence[Tensor], rows: slice, shape: tuple[int, int], dtype: t
     """Groups of more than 128 inputs, and whole rows, become groups of 128 that repeat their scale."""
     (outputs, inputs), groups = shape, parts[1].shape[-1]
     stored = next(
-        (size for size in GROUP_SIZES if count_of(inputs, size) == groups),
-        count_of(count_of(inputs, groups), BLOCK) * BLOCK,
+        (size for size in GROUP_SIZES if count_of(inputs, size) == groups), count_of(inputs, groups * BLOCK) * BLOCK
     )
+    if stored >= BLOCK and (count_of(inputs, stored) != groups or (stored > BLOCK and groups > 1 and inputs % stored)):
+        raise ValueError(f"{groups} scales do not divide its {inputs} inputs into groups that are supported")
     size = min(stored, BLOCK)
     of_groups = [parts[1].to(dtype), *(_nibbles(zeros.T, outputs).T for zeros in parts[2:])]
     scales, *zeros = (spread(each[rows], stored // size, count_of(inputs, size)) for each in of_groups)

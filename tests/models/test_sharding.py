@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from samebits import Decoder
-from samebits.models.blocks import CacheSize, PassInputs, Recurrence
+from samebits.models.blocks import CacheSize, GatedMlp, PassInputs, Recurrence
 from samebits.models.sharding import Rank, shard
 from support import assert_same_bits, ints
 from tiny_models import FAMILIES, random_ids, tiny_model
@@ -39,6 +39,8 @@ def test_ranks_give_the_bits_of_one_device(device, family, ranks):
 
         own = shard(whole, Rank(number, ranks, gather, device))
         assert len(own.layers[0].attention.out.weight) == 128 // ranks
+        if isinstance(whole.layers[0].mlp, GatedMlp):
+            assert own.layers[0].mlp.down.weight.shape == (128 // ranks, 137)
         return own.head(own.forward(inputs, own.new_cache(CacheSize(1, 32))))
 
     want = Decoder.from_transformers(model, device).logits(ids)

@@ -139,6 +139,6 @@ class ModelDrafter:
         ids, scores = candidate_head(
             hidden, head.down, head.up, head.lm_head, head.num_candidates, up_scale=head.up_scale
         )
-        return (ids.masked_fill_(ids >= limit, -1) if len(head.lm_head) > limit else ids), self.draft.model.capped(
-            scores
-        )
+        if len(head.lm_head) > limit:
+            ids.masked_fill_(ids >= limit, -1)
+        return ids, self.draft.model.capped(scores)

@@ -37,9 +37,8 @@ def rotated(x: Tensor, positions: Tensor, inv_freq: Tensor, config: ModelConfig,
     """Of `x [B, n, heads, D]`. Each token goes in as a sequence, so that the result has tokens first too."""
     factor, each = config.rotaries[number].attention_factor, positions.expand(x.shape[:2]).flatten()
     interleaved = config.latent is not None and config.latent.interleaved
-    return rope(x.flatten(0, 1)[:, :, None], each, inv_freq, interleaved=interleaved, attention_factor=factor).view(
-        x.shape
-    )
+    tokens = x.flatten(0, 1)[:, :, None]
+    return rope(tokens, each, inv_freq, interleaved=interleaved, attention_factor=factor).view(x.shape)
 
 
 def by_sequence(rows: Tensor, at: LayerPass) -> Tensor:

@@ -217,13 +217,11 @@ def unflattened(tall: QuantizedWeight, count: int, outputs: int) -> QuantizedWei
 
 
 def split(whole: QuantizedWeight, outputs: Sequence[int]) -> list[QuantizedWeight]:
-    """Views of the parts that `join` took, given each one's outputs. Of a stack, it splits every matrix."""
+    """Views of the parts that `join` took, given each one's outputs."""
     tiles = [count_of(count, TILE) for count in outputs]
     return [
-        replace(whole, codes=codes, scales=scales, shape=(*whole.shape[:-2], count, whole.shape[-1]))
-        for count, codes, scales in zip(
-            outputs, whole.codes.split(tiles, -3), whole.scales.split(tiles, -3), strict=True
-        )
+        replace(whole, codes=codes, scales=scales, shape=(count, whole.shape[1]))
+        for count, codes, scales in zip(outputs, whole.codes.split(tiles), whole.scales.split(tiles), strict=True)
     ]
 
 

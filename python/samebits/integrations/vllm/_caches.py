@@ -96,9 +96,9 @@ class StateCache(torch.nn.Module, AttentionLayerBase):
 
     kv_cache: tuple[Tensor, ...]
 
-    def __init__(self, vllm_config: VllmConfig) -> None:
+    def __init__(self, transformer: Transformer, vllm_config: VllmConfig) -> None:
         super().__init__()
-        self._shapes, self._dtypes = zip(*state_parts(vllm_config), strict=True)
+        self._shapes, self._dtypes = zip(*state_parts(vllm_config, transformer.config), strict=True)
 
     def get_attn_backend(self) -> type[_Backend]:
         return _StateBackend

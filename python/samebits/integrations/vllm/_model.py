@@ -20,7 +20,7 @@ class Model(torch.nn.Module):
         super().__init__()
         self.transformer = transformer
         self._caches = {
-            f"model.layers.{i}.attn": StateCache(vllm_config)
+            f"model.layers.{i}.attn": StateCache(transformer, vllm_config)
             if isinstance(layer.attention, DeltaRule)
             else KeyCache(transformer)
             for i, layer in enumerate(transformer.layers)

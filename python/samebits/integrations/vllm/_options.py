@@ -9,8 +9,10 @@ import torch
 
 from samebits.models.architectures import read_architecture
 from samebits.models.architectures.qwen3_5 import QWEN3_5
+from samebits.models.config import ModelConfig
 from samebits.models.delta import state_shapes
 from samebits.models.sharding import share_of_heads
+from samebits.ops.packing import count_of
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -81,20 +83,18 @@ def stand_in_for_hybrids() -> None:
         ModelRegistry.register_model(architecture.model_class, Model)
 
 
-def state_parts(config: "VllmConfig") -> list[tuple[tuple[int, ...], torch.dtype]]:
+def state_parts(config: "VllmConfig", ours: ModelConfig) -> list[tuple[tuple[int, ...], torch.dtype]]:
     """What one page holds of a gated delta layer."""
-    _, ours = read_architecture(config.model_config.hf_config)
     history, *floats = state_shapes(ours, config.num_speculative_tokens)
     return [*((shape, torch.float32) for shape in floats), (history, config.model_config.dtype), ((1,), torch.int32)]
 
 
-def _fit_cache_to_states(config: "VllmConfig") -> None:
-    """vLLM's pages have one size, so those of keys grow until they would hold a state."""
+def _fit_cache_to_states(config: "VllmConfig", ours: ModelConfig) -> None:
+    """vLLM's pages have one size, so those of keys grow until they would hold a state. `ours` is one rank's."""
     model, cache = config.model_config, config.cache_config
-    ours = share_of_heads(read_architecture(model.hf_config)[1], config.parallel_config.tensor_parallel_size)
     token_bytes = 2 * ours.kv_heads * ours.head_dim * model.dtype.itemsize
-    state_bytes = sum(prod(shape) * dtype.itemsize for shape, dtype in state_parts(config))
-    cache.block_size = max(cache.block_size, -(-state_bytes // (_PAGE_STEP * token_bytes)) * _PAGE_STEP)
+    state_bytes = sum(prod(shape) * dtype.itemsize for shape, dtype in state_parts(config, ours))
+    cache.block_size = max(cache.block_size, count_of(state_bytes, _PAGE_STEP * token_bytes) * _PAGE_STEP)
     cache.user_specified_block_size = True  # or vLLM would choose again
     cache.mamba_page_size_padded = cache.block_size * token_bytes
     cache.enable_prefix_caching = False  # a state has no part that stands for a prefix
@@ -120,14 +120,13 @@ def check_and_name_worker(config: "VllmConfig", worker: str) -> None:
     if model.supports_multimodal_inputs:
         raise refusal("images are not supported: pass --language-model-only")
     try:
-        _, ours = read_architecture(model.hf_config)
-        share_of_heads(ours, parallel.tensor_parallel_size)
+        ours = share_of_heads(read_architecture(model.hf_config)[1], parallel.tensor_parallel_size)
     except ValueError as error:
         raise refusal(str(error)) from None
     if ours.delta is not None:
         if (drafting := config.speculative_config) and drafting.method not in LOOK_UPS:
             raise refusal(f"method={drafting.method} is not supported for a model with gated delta layers")
-        _fit_cache_to_states(config)
+        _fit_cache_to_states(config, ours)
     if model.max_model_len > ours.context:
         raise refusal(
             f"max_model_len={model.max_model_len} is past the {ours.context} positions that this model has here"

@@ -5,7 +5,7 @@ from math import sqrt
 from typing import Any
 
 from samebits.models.architecture import WITH_VISION, Architecture
-from samebits.models.attention import Attention
+from samebits.models.architectures import llama, qwen3
 from samebits.models.blocks import GatedMlp, Layer
 from samebits.models.config import FULL, GELU, SLIDING, ModelConfig, layer_kinds, require_settings, usual_config
 from samebits.models.parts import Parts
@@ -23,19 +23,17 @@ def read_config(config: Any) -> ModelConfig:
     )
 
 
+def gated_mlp(parts: Parts) -> GatedMlp:
+    return replace(llama.gated_mlp(parts), activation=gated_gelu)
+
+
 def layer(parts: Parts) -> Layer:
-    attention, mlp = parts.under("self_attn"), parts.under("mlp")
     return Layer(
         attention_norm=parts.norm("input_layernorm"),
-        attention=Attention(
-            attention.projections("q_proj", "k_proj", "v_proj"),
-            attention.projection("o_proj"),
-            q_norm=attention.norm("q_norm"),
-            k_norm=attention.norm("k_norm"),
-        ),
+        attention=qwen3.attention(parts.under("self_attn")),
         after_attention_norm=parts.norm("post_attention_layernorm"),
         mlp_norm=parts.norm("pre_feedforward_layernorm"),
-        mlp=GatedMlp(mlp.projections("gate_proj", "up_proj"), mlp.projection("down_proj"), gated_gelu),
+        mlp=gated_mlp(parts.under("mlp")),
         after_mlp_norm=parts.norm("post_feedforward_layernorm"),
     )
 

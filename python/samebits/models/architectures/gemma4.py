@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from samebits.models.architecture import WITH_VISION, Architecture
+from samebits.models.architectures import gemma3
 from samebits.models.attention import Attention
-from samebits.models.blocks import GatedMlp, Layer, LayerPass, Learned, Norm, Projection, Unquantized
+from samebits.models.blocks import Layer, LayerPass, Learned, Norm, Projection, Unquantized
 from samebits.models.config import (
     FULL,
     GELU,
@@ -160,7 +161,7 @@ def _sparse(parts: Parts) -> Sparse:
 
 
 def layer(parts: Parts) -> Layer:
-    mlp, own_input = parts.under("mlp"), None
+    own_input = None
     if parts.has("per_layer_input_gate"):
         gate, up = parts.projection("per_layer_input_gate"), parts.projection("per_layer_projection")
         own_input = OwnInput(gate, up, parts.norm("post_per_layer_input_norm"))
@@ -169,7 +170,7 @@ def layer(parts: Parts) -> Layer:
         attention=_attention(parts.under("self_attn")),
         after_attention_norm=parts.norm("post_attention_layernorm"),
         mlp_norm=parts.norm("pre_feedforward_layernorm"),
-        mlp=GatedMlp(mlp.projections("gate_proj", "up_proj"), mlp.projection("down_proj"), gated_gelu),
+        mlp=gemma3.gated_mlp(parts.under("mlp")),
         after_mlp_norm=parts.norm("post_feedforward_layernorm"),
         scale=parts.learned("layer_scalar"),
         sparse=_sparse(parts) if parts.has("experts") else None,

@@ -91,9 +91,8 @@ def gated_sigmoid(gate: Tensor, up: Tensor) -> Tensor:
 @gradient_of(gated_sigmoid, every_input)
 def _gated_sigmoid(_: Needs, grad: Tensor, gate: Tensor, up: Tensor) -> Gradients:
     share = gate.float().sigmoid()
-    return aten.sigmoid_backward((grad.float() * up).sum_to_size(gate.shape), share).to(gate.dtype), (grad * share).to(
-        up.dtype
-    )
+    of_gate = aten.sigmoid_backward((grad.float() * up).sum_to_size(gate.shape), share)
+    return of_gate.to(gate.dtype), (grad * share).to(up.dtype)
 
 
 @opaque()
